@@ -1,0 +1,52 @@
+/* The parts of the CPU's conv3d driver: its plan, its packed weights, and the work on one tile. */
+#ifndef CS_CPU_CONV3D_H
+#define CS_CPU_CONV3D_H
+
+#include "cpu.h"
+
+/* The values that a 3 x 3 filter has, as it is and transformed for Winograd's F(2x2, 3x3). */
+enum { CS_DIRECT_POINTS = 9, CS_WINOGRAD_POINTS = 16 };
+
+typedef struct cs_conv3d_job {
+  const cs_conv3d *p;
+  const cs_lanes *lanes;
+  const cs_microkernel *micro;
+  bool winograd;
+  int blocks, panels; /* of the input and of the output channels */
+  int blocks_at_once; /* whose direct weights stay in L1 */
+
+  /* An item of work is one tile of one clip, for all its frames and for some panels. */
+  int rows, columns, item_panels;
+  int64_t row_tiles, column_tiles, panel_groups;
+
+  /* A worker's scratch; all in words. */
+  int line;              /* pixels from one row of a patch or of the sums to the next */
+  int cells;             /* 2 x 2 outputs of a tile, rounded up for the microkernel */
+  int64_t block_words;   /* one block of a patch */
+  int64_t point_words;   /* one Winograd point of a frame: [block][cell] */
+  int64_t product_words; /* one Winograd point of a panel's products */
+  int64_t frame_words, scratch_words;
+
+  /* Direct: [panel][kt][block][point][word][channel]. Winograd: [panel][point][kt][block][word][channel]. */
+  const uint32_t *weights;
+  uint32_t *scratch;
+} cs_conv3d_job;
+
+static inline const cs_microkernel *cs_microkernel_of(const cs_kernel *kernel) {
+  const cs_cpu_kernel *detail = kernel->detail;
+  return detail->microkernel ? detail->microkernel : detail->lanes->fma;
+}
+
+static inline int cs_block_channels(const cs_microkernel *micro) { return CS_BLOCK_WORDS * micro->word_channels; }
+
+size_t cs_cpu_weight_bytes(const cs_microkernel *micro, const cs_weight *weight, bool winograd);
+
+void cs_cpu_pack_weights(const convstep_context *context, const cs_microkernel *micro, const cs_weight *weight,
+                         bool winograd, void *buffer);
+
+/* Sets the job's scratch sizes from its tile. */
+void cs_lay_out_scratch(cs_conv3d_job *job);
+
+cs_task cs_convolve_tile;
+
+#endif

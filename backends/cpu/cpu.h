@@ -1,0 +1,103 @@
+/* The CPU backend: the processor, the team of threads, and what a kernel row is made of. */
+#ifndef CS_CPU_H
+#define CS_CPU_H
+
+#include "internal.h"
+
+/* Each includes those before it. */
+typedef enum cs_isa { CS_BASELINE, CS_AVX2, CS_AVX512, CS_AVX512_BF16, CS_AMX, CS_ISA_COUNT } cs_isa;
+
+typedef struct cs_processor {
+  int64_t l1_bytes, l2_bytes, last_cache_bytes;
+  const char *lacks[CS_ISA_COUNT]; /* why an instruction set cannot be used, or null */
+} cs_processor;
+
+/* Sets the caches' sizes, and the context's threads and hardware. */
+convstep_status cs_read_topology(convstep_context *context, cs_processor *processor);
+
+convstep_status cs_read_isa(cs_processor *processor);
+
+/* Whole CPUs that the cgroups of this process allow, or INT_MAX. `root` is put before each path. */
+int cs_cpu_quota(const char *root);
+
+/* How many threads are worth waking for work that one would do in `cycles`. */
+int cs_workers_for(const convstep_context *context, double cycles);
+
+/* Calls task(job, item, worker) for each item, with worker < workers, and returns when all are done. */
+typedef void cs_task(const void *job, int64_t item, int worker);
+void cs_run_tasks(int workers, int64_t items, cs_task *task, const void *job);
+
+/* A matrix of 16-bit elements; strides in elements. */
+typedef struct cs_matrix {
+  uint16_t *data;
+  int64_t pixel, channel;
+} cs_matrix;
+
+/* The pixels of a volume from one place on, along W. */
+static inline cs_matrix cs_row_at(const cs_volume *v, cs_box at, int64_t channel) {
+  return (cs_matrix){cs_at(v, at.batch, channel, at.frame, at.row, at.column), v->column, v->channel};
+}
+
+/* Operands are packed in words of four bytes: one fp32 channel, or two bf16 channels. A block is a
+ * cache line of them: 16 words of one pixel. */
+enum { CS_BLOCK_WORDS = 16 };
+
+/* The inner loop of conv3d. It neither allocates nor threads. */
+typedef struct cs_microkernel {
+  int channels;        /* of a panel of weights; a multiple of 16 */
+  int pixel_granule;   /* `pixels` below is a multiple of this, and is quickest at multiples of twice it */
+  int word_channels;   /* 1 or 2 */
+  int macs_per_cycle;  /* roughly, for the cost model */
+  void (*enter)(void); /* if not null, these bracket a thread's calls */
+  void (*leave)(void);
+  /* sums[p][n] += patch[offsets[s] + 16 p + w] . weights[s][w][n] for each step s and then each word w,
+   * in an order that depends on nothing else. All pointers are multiples of 64 bytes. */
+  void (*multiply)(float *sums, int pixels, const uint32_t *patch, const int32_t *offsets, int steps,
+                   const uint32_t *weights);
+} cs_microkernel;
+
+/* The code in lanes/, which is compiled once for each vector width. */
+typedef struct cs_lanes {
+  const cs_microkernel *fma;
+  /* Between any strides. */
+  void (*copy)(cs_matrix to, cs_matrix from, int pixels, int channels);
+  /* `count` is a multiple of 16. narrow adds `addend`, if that is not null, before it rounds. */
+  void (*widen)(float *to, const uint16_t *from, convstep_dtype dtype, int count);
+  void (*narrow)(uint16_t *to, const float *from, const uint16_t *addend, convstep_dtype dtype, int count);
+  /* Winograd's F(2x2, 3x3), for a row of `cells`. See conv3d_tile.c. Steps are in words. */
+  void (*to_cells)(uint32_t *cells, int64_t point_step, const uint32_t *patch, int64_t row_step, int count,
+                   int word_channels);
+  void (*from_cells)(float *sums, int64_t row_step, const float *products, int64_t point_step, int count,
+                     int channels);
+  /* `streams`: the outputs are too large to be worth caching. */
+  void (*conv1d)(const cs_conv1d *p, int64_t first_row, int64_t rows, int64_t first_channel, int channels,
+                 bool streams);
+  void (*norm_silu)(const cs_norm *p, cs_box first, int pixels);
+} cs_lanes;
+
+enum { CS_CONV1D_SPAN = 2048, CS_NORM_SPAN = 16 }; /* the most channels and pixels of one call above */
+
+extern const cs_lanes cs_lanes_baseline, cs_lanes_avx2, cs_lanes_avx512;
+extern const cs_microkernel cs_microkernel_avx512bf16, cs_microkernel_amx;
+
+/* A CPU kernel's `detail`. */
+typedef struct cs_cpu_kernel {
+  cs_isa isa;
+  const cs_lanes *lanes;
+  const cs_microkernel *microkernel; /* null: the lanes' own */
+} cs_cpu_kernel;
+
+#define CS_DECLARE_DRIVER(operation)                                                                         \
+  const char *cs_cpu_plan_##operation(const convstep_context *context, const cs_kernel *kernel,              \
+                                      const cs_problem *problem, cs_plan *plan);                             \
+  convstep_status cs_cpu_run_##operation(const convstep_context *context, const cs_kernel *kernel,           \
+                                         const cs_problem *problem, const cs_plan *plan)
+CS_DECLARE_DRIVER(conv3d);
+CS_DECLARE_DRIVER(conv1d);
+CS_DECLARE_DRIVER(norm_silu);
+
+size_t cs_cpu_packed_bytes(const cs_kernel *kernel, const cs_weight *weight);
+convstep_status cs_cpu_pack(const convstep_context *context, const cs_kernel *kernel, const cs_weight *weight,
+                            void *buffer, void *stream);
+
+#endif

@@ -1,0 +1,264 @@
+/* conv1d on a span of channels. The plain decode step has one fused loop, which takes a word's two
+ * channels apart by shifts alone. Everything else goes column by column through small arrays. Both end in
+ * respond(), so they give the same bits. */
+#include "element.h"
+#include "vector.h"
+
+enum { LAG = CS_MAX_TAPS - 1, BIAS = CS_MAX_TAPS, PAIR = 2 * LANES, PART = 256 };
+
+/* One vector of channels: its taps, of which fewer than four are the last ones, and then its bias. */
+typedef struct {
+  floats at[CS_MAX_TAPS + 1];
+} filter;
+
+FORCE_INLINE floats respond(const filter *f, const floats window[CS_MAX_TAPS], int taps, bool activates) {
+  floats sum = f->at[BIAS];
+  UNROLL
+  for (int tap = 0; tap < CS_MAX_TAPS; tap++)
+    if (tap >= CS_MAX_TAPS - taps)
+      sum = multiply_add(f->at[tap], window[tap], sum);
+  return activates ? silu(sum) : sum;
+}
+
+/* Channels at equal distances. */
+typedef struct {
+  char *data;
+  convstep_dtype dtype;
+  int64_t stride;
+} column;
+
+static column column_of(const cs_channels *t, int64_t outer, int64_t channel, int64_t inner) {
+  const int64_t index = outer * t->outer + channel * t->channel + inner * t->inner;
+  return (column){(char *)t->data + index * cs_element_bytes(t->dtype), t->dtype, t->channel};
+}
+
+/* Lanes past `count` are zeros. */
+FORCE_INLINE floats read_lanes(column from, int first, int count) {
+  if (from.stride == 1 && count >= LANES)
+    return from.dtype == CONVSTEP_F32 ? load_floats((const float *)from.data + first)
+                                      : widen(load_halves((const uint16_t *)from.data + first), from.dtype);
+  uint32_t bits[LANES] = {0};
+  for (int i = 0; i < cs_min(count, LANES); i++) {
+    const int64_t index = (first + i) * from.stride;
+    bits[i] = from.dtype == CONVSTEP_F32 ? cs_float_bits(((const float *)from.data)[index])
+                                         : (uint32_t)((const uint16_t *)from.data)[index] << 16;
+  }
+  return from.dtype == CONVSTEP_F32 ? (floats)load(bits) : widen(load(bits), from.dtype);
+}
+
+static void read_column(floats *to, column from, int count) {
+  for (int first = 0; first < count; first += LANES)
+    *to++ = read_lanes(from, first, count - first);
+}
+
+static void write_column(column to, const floats *from, int count) {
+  int done = 0;
+  if (to.stride == 1 && to.dtype != CONVSTEP_F32)
+    for (; done + LANES <= count; done += LANES)
+      store_halves((uint16_t *)to.data + done, narrow(from[done / LANES], to.dtype));
+  for (; done < count; done++)
+    cs_store(to.data, to.dtype, done * to.stride, from[done / LANES][done % LANES]);
+}
+
+static void move_column(column to, column from, int count) {
+  if (to.dtype != from.dtype) {
+    floats values[PART / LANES];
+    read_column(values, from, count);
+    write_column(to, values, count);
+  } else if (to.stride == 1 && from.stride == 1) {
+    memmove(to.data, from.data, (size_t)count * (size_t)cs_element_bytes(to.dtype));
+  } else {
+    for (int i = 0; i < count; i++)
+      cs_move(to.data, to.dtype, i * to.stride, from.data, to.dtype, i * from.stride);
+  }
+}
+
+/* Lane i of the filter is channel `first` + i * `spacing`. */
+static void read_filter(const cs_conv1d *p, int64_t first, int spacing, int count, filter *f) {
+  *f = (filter){0};
+  for (int tap = 0; tap < p->taps + (p->bias.data != NULL); tap++) {
+    column from = tap < p->taps ? column_of(&p->weight, 0, first, tap) : column_of(&p->bias, 0, first, 0);
+    from.stride *= spacing;
+    f->at[CS_MAX_TAPS - p->taps + tap] = read_lanes(from, 0, count);
+  }
+}
+
+static void pad_row(const cs_conv1d *p, int64_t b, const cs_row *row, int64_t first, int count) {
+  for (int t = 0; p->zero_padding && t < row->tokens; t++) {
+    const column y = column_of(&p->y, b, first, row->first_token + t);
+    for (int i = 0; i < count; i++)
+      cs_store(y.data, y.dtype, i * y.stride, 0);
+  }
+}
+
+/* ---- Any step, for at most PART channels ---- */
+
+static void step_part(const cs_conv1d *p, const filter *filters, int64_t b, const cs_row *row, int64_t first, int count) {
+  floats ring[CS_MAX_TAPS][PART / LANES], outputs[PART / LANES];
+  int at = row->history;
+  for (int tap = CS_MAX_TAPS - p->taps; tap < LAG; tap++, at = cs_next_column(p, at))
+    read_column(ring[tap], column_of(&p->state, row->read_slot, first, at), count);
+  for (int i = 0; i < row->kept; i++)
+    move_column(column_of(&p->state_out, row->write_slot, first, i),
+                column_of(&p->state, row->read_slot, first, row->kept_from + i), count);
+
+  at = row->token_column;
+  for (int t = 0; t < row->tokens; t++, at = cs_next_column(p, at)) {
+    _Alignas(64) char stored[PART * sizeof(float)];
+    const column token = {stored, p->state.dtype, 1};
+    move_column(token, column_of(&p->x, b, first, row->first_token + t), count);
+    if (at >= 0)
+      move_column(column_of(&p->state_out, row->write_slot, first, at), token, count);
+    read_column(ring[(t + LAG) % CS_MAX_TAPS], token, count);
+    for (int v = 0; v * LANES < count; v++) {
+      floats window[CS_MAX_TAPS] = {0};
+      for (int tap = CS_MAX_TAPS - p->taps; tap < CS_MAX_TAPS; tap++)
+        window[tap] = ring[(t + tap) % CS_MAX_TAPS][v];
+      outputs[v] = respond(&filters[v], window, p->taps, p->silu);
+    }
+    write_column(column_of(&p->y, b, first, row->first_token + t), outputs, count);
+  }
+}
+
+static void step_any(const cs_conv1d *p, filter *filters, int64_t first_row, int64_t rows, int64_t first, int count) {
+  for (int done = 0; done < count; done += LANES)
+    read_filter(p, first + done, 1, count - done, &filters[done / LANES]);
+  for (int64_t b = first_row; b < first_row + rows; b++) {
+    const cs_row row = cs_resolve_row(p, b);
+    if (row.padding)
+      pad_row(p, b, &row, first, count);
+    for (int done = 0; !row.padding && done < count; done += PART)
+      step_part(p, filters + done / LANES, b, &row, first + done, (int)cs_min(PART, count - done));
+  }
+}
+
+/* ---- The plain decode step ---- */
+
+/* Three and LANES have no common factor, so every third word of three vectors has a lane of its own:
+ * two blends collect them, and one permutation puts them in order. */
+#define BLEND_THIRDS(lane, vector_and_phase) ((vector_and_phase) + (lane)) % 3 ? (lane) : LANES + (lane)
+#define SPREAD_OF(lane, phase) (3 * (lane) + (phase)) % LANES
+#define THIRD_OF(v, phase)                                                                                   \
+  SHUFFLE(words, SHUFFLE(words, (v)[0], (v)[1], EACH_LANE(BLEND_THIRDS, LANES + 3 - (phase))), (v)[2],       \
+          EACH_LANE(BLEND_THIRDS, 2 * LANES + 3 - (phase)))
+#define IN_ORDER(value, phase) SHUFFLE(words, value, value, EACH_LANE(SPREAD_OF, phase))
+
+/* The way back. 11 is the inverse of 3 modulo 4, 8 and 16. */
+#define SOURCE_OF(lane, phase) ((lane) + 32 - (phase)) * 11 % LANES
+#define SPREAD(value, phase) SHUFFLE(words, value, value, EACH_LANE(SOURCE_OF, phase))
+#define VECTOR_OF(v, index)                                                                                  \
+  SHUFFLE(words, SHUFFLE(words, (v)[0], (v)[1], EACH_LANE(BLEND_THIRDS, (index)*LANES + 2)), (v)[2],         \
+          EACH_LANE(BLEND_THIRDS, (index)*LANES + 1))
+
+FORCE_INLINE void split_thirds(words v[3]) {
+  const words first = THIRD_OF(v, 0), second = THIRD_OF(v, 1), third = THIRD_OF(v, 2);
+  v[0] = IN_ORDER(first, 0);
+  v[1] = IN_ORDER(second, 1);
+  v[2] = IN_ORDER(third, 2);
+}
+
+FORCE_INLINE void merge_thirds(words v[3]) {
+  const words spread[3] = {SPREAD(v[0], 0), SPREAD(v[1], 1), SPREAD(v[2], 2)};
+  v[0] = VECTOR_OF(spread, 0);
+  v[1] = VECTOR_OF(spread, 1);
+  v[2] = VECTOR_OF(spread, 2);
+}
+
+typedef struct {
+  const uint16_t *x, *state;
+  uint16_t *y, *state_out;
+} row_pointers;
+
+static row_pointers pointers_of(const cs_conv1d *p, int64_t b, int64_t slot, int64_t first) {
+  return (row_pointers){(uint16_t *)column_of(&p->x, b, first, 0).data, (uint16_t *)column_of(&p->state, slot, first, 0).data,
+                        (uint16_t *)column_of(&p->y, b, first, 0).data, (uint16_t *)column_of(&p->state_out, slot, first, 0).data};
+}
+
+/* `next` is the row to prefetch: the hardware would not find a slot, or the same span one row on. */
+FORCE_INLINE void decode_row(const cs_conv1d *p, const filter *filters, row_pointers row, row_pointers next, int count,
+                             convstep_dtype dtype, bool interleaved, bool streams) {
+  const int64_t from_step = interleaved ? PAIR : p->state.inner, to_step = interleaved ? PAIR : p->state_out.inner;
+  const bool activates = p->silu;
+  for (int64_t c = 0; c < count; c += PAIR, filters += 2) {
+    const int64_t at = interleaved ? LAG * c : c;
+    const words token = load(row.x + c);
+    words v[LAG];
+    __builtin_prefetch(next.x + c, 0, 2);
+    UNROLL
+    for (int i = 0; i < LAG; i++) {
+      v[i] = load(row.state + at + i * from_step);
+      __builtin_prefetch(next.state + at + i * from_step, 0, 2);
+    }
+    /* For the channels a and b of a word, an interleaved state is (a0 a1) (a2 b0) (b1 b2). */
+    if (interleaved)
+      split_thirds(v);
+    const words a[] = {v[0] << 16, interleaved ? v[0] : v[1] << 16, (interleaved ? v[1] : v[2]) << 16, token << 16};
+    const words b[] = {interleaved ? v[1] : v[0], interleaved ? v[2] << 16 : v[1], v[2], token};
+    floats even[CS_MAX_TAPS], odd[CS_MAX_TAPS];
+    UNROLL
+    for (int tap = 0; tap < CS_MAX_TAPS; tap++) {
+      even[tap] = widen(a[tap], dtype);
+      odd[tap] = widen(b[tap], dtype);
+    }
+    const words y = join(narrow(respond(&filters[0], even, CS_MAX_TAPS, activates), dtype),
+                         narrow(respond(&filters[1], odd, CS_MAX_TAPS, activates), dtype));
+    words moved[LAG] = {v[1], v[2], token};
+    if (interleaved) {
+      moved[0] = join(a[1], a[2]);
+      moved[1] = join(a[3], b[1]);
+      moved[2] = join(b[2], b[3]);
+      merge_thirds(moved);
+    }
+    (streams ? stream : store)(row.y + c, y);
+    UNROLL
+    for (int i = 0; i < LAG; i++)
+      (streams ? stream : store)(row.state_out + at + i * to_step, moved[i]);
+  }
+}
+
+FORCE_INLINE void decode_as(const cs_conv1d *p, const filter *filters, row_pointers row, row_pointers next, int count,
+                            convstep_dtype dtype, bool streams) {
+  if (p->state.channel == 1)
+    decode_row(p, filters, row, next, count, dtype, false, false);
+  else if (streams && cs_is_aligned(row.y, sizeof(words)) && cs_is_aligned(row.state_out, sizeof(words)))
+    decode_row(p, filters, row, next, count, dtype, true, true);
+  else
+    decode_row(p, filters, row, next, count, dtype, true, false);
+}
+
+static void step_plain(const cs_conv1d *p, filter *filters, int64_t first_row, int64_t rows, int64_t first, int count,
+                       bool streams) {
+  for (int i = 0; i < count / LANES; i++)
+    read_filter(p, first + (int64_t)i / 2 * PAIR + i % 2, 2, LANES, &filters[i]);
+  for (int64_t b = first_row; b < first_row + rows; b++) {
+    const cs_row row = cs_resolve_row(p, b);
+    if (row.padding) {
+      pad_row(p, b, &row, first, count);
+      continue;
+    }
+    const int64_t after = cs_min(b + 1, p->rows - 1);
+    const row_pointers here = pointers_of(p, b, row.read_slot, first);
+    const row_pointers next = pointers_of(p, after, cs_max(cs_row_slot(p, after, p->read_choice), 0), first);
+    if (p->x.dtype == CONVSTEP_BF16)
+      decode_as(p, filters, here, next, count, CONVSTEP_BF16, streams);
+    else
+      decode_as(p, filters, here, next, count, CONVSTEP_F16, streams);
+  }
+  end_streaming();
+}
+
+static bool has_plain_layout(const cs_conv1d *p) {
+  const bool planar = p->state.channel == 1 && p->state_out.channel == 1;
+  const bool interleaved = p->state.channel == LAG && p->state.inner == 1 && p->state_out.channel == LAG && p->state_out.inner == 1;
+  return p->x.channel == 1 && p->y.channel == 1 && (planar || interleaved);
+}
+
+void NAMED(cs_conv1d)(const cs_conv1d *p, int64_t first_row, int64_t rows, int64_t first_channel, int channels,
+                      bool streams) {
+  filter filters[CS_CONV1D_SPAN / LANES];
+  const int fused = cs_is_plain_decode(p) && has_plain_layout(p) ? channels / PAIR * PAIR : 0;
+  if (fused > 0)
+    step_plain(p, filters, first_row, rows, first_channel, fused, streams);
+  if (fused < channels)
+    step_any(p, filters, first_row, rows, first_channel + fused, channels - fused);
+}

@@ -1,0 +1,52 @@
+/* The fp32 microkernel. Its sums take three quarters of the registers: 12 pixels x 32 channels with
+ * AVX-512, 6 x 16 with AVX2 or NEON, and with SSE 6 x 8, twice over. */
+#include "vector.h"
+
+enum {
+  PIXELS = LANES == 16 ? 12 : 6,
+  VECTORS = REGISTERS * 3 / 4 / PIXELS,
+  CHANNELS = LANES == 16 ? 32 : 16,
+};
+
+FORCE_INLINE void multiply_tile(float *sums, int64_t pixels, const float *patch, const int32_t *offsets, int steps,
+                                const float *weights) {
+  floats held[PIXELS][VECTORS];
+  UNROLL
+  for (int64_t i = 0; i < pixels * VECTORS; i++)
+    held[i / VECTORS][i % VECTORS] = load_floats(sums + i / VECTORS * CHANNELS + i % VECTORS * LANES);
+  for (int step = 0; step < steps; step++) {
+    const float *inputs = patch + offsets[step];
+#pragma GCC unroll 2
+    for (int word = 0; word < CS_BLOCK_WORDS; word++, weights += CHANNELS) {
+      floats filter[VECTORS];
+      UNROLL
+      for (int64_t v = 0; v < VECTORS; v++)
+        filter[v] = load_floats(weights + v * LANES);
+      UNROLL
+      for (int64_t p = 0; p < pixels; p++) {
+        const floats input = splat(inputs[p * CS_BLOCK_WORDS + word]);
+        UNROLL
+        for (int v = 0; v < VECTORS; v++)
+          held[p][v] = multiply_add(input, filter[v], held[p][v]);
+      }
+    }
+  }
+  UNROLL
+  for (int64_t i = 0; i < pixels * VECTORS; i++)
+    store(sums + i / VECTORS * CHANNELS + i % VECTORS * LANES, (words)held[i / VECTORS][i % VECTORS]);
+}
+
+static void multiply(float *sums, int pixels, const uint32_t *patch, const int32_t *offsets, int steps,
+                     const uint32_t *weights) {
+  for (int n = 0; n < CHANNELS; n += VECTORS * LANES) {
+    const float *inputs = (const float *)patch, *filters = (const float *)weights + n;
+    int64_t p = 0;
+    for (; p + PIXELS <= pixels; p += PIXELS)
+      multiply_tile(sums + p * CHANNELS + n, PIXELS, inputs + p * CS_BLOCK_WORDS, offsets, steps, filters);
+    if (p < pixels)
+      multiply_tile(sums + p * CHANNELS + n, PIXELS / 2, inputs + p * CS_BLOCK_WORDS, offsets, steps, filters);
+  }
+}
+
+const cs_microkernel NAMED(cs_fma) = {
+    .channels = CHANNELS, .pixel_granule = PIXELS / 2, .word_channels = 1, .macs_per_cycle = 2 * LANES, .multiply = multiply};

@@ -1,0 +1,173 @@
+/* The vectors of the instruction set that this folder is being compiled for, in compiler vector
+ * extensions. Only this file knows which that is. */
+#ifndef CS_VECTOR_H
+#define CS_VECTOR_H
+
+#include <string.h>
+
+#include "../cpu.h"
+
+#define FORCE_INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+/* NAMED(x) makes a name of this compilation's own. EACH_LANE(f, a) is f(0, a), f(1, a) and so on. */
+#define FOUR_LANES(f, a, first) f(first, a), f((first) + 1, a), f((first) + 2, a), f((first) + 3, a)
+#if CS_VECTOR_BITS == 512
+#include <immintrin.h>
+#define NAMED(name) name##_avx512
+#define LANES 16
+#define REGISTERS 32
+#define X86(name) _mm512_##name
+#define EACH_LANE(f, a) FOUR_LANES(f, a, 0), FOUR_LANES(f, a, 4), FOUR_LANES(f, a, 8), FOUR_LANES(f, a, 12)
+#elif CS_VECTOR_BITS == 256
+#include <immintrin.h>
+#define NAMED(name) name##_avx2
+#define LANES 8
+#define REGISTERS 16
+#define X86(name) _mm256_##name
+#define EACH_LANE(f, a) FOUR_LANES(f, a, 0), FOUR_LANES(f, a, 4)
+#else
+#define NAMED(name) name##_baseline
+#define LANES 4
+#define EACH_LANE(f, a) FOUR_LANES(f, a, 0)
+#if defined(__x86_64__)
+#include <immintrin.h>
+#define REGISTERS 16
+#define X86(name) _mm_##name
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#define REGISTERS 32
+#else
+#define REGISTERS 16
+#endif
+#endif
+
+typedef float floats __attribute__((vector_size(4 * LANES)));
+typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+typedef int32_t ints __attribute__((vector_size(4 * LANES)));
+typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
+
+#ifdef __clang__
+#define SHUFFLE(type, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(type, a, b, ...) __builtin_shuffle(a, b, (type){__VA_ARGS__})
+#endif
+
+#define SAME_VALUE(lane, value) value
+FORCE_INLINE floats splat(float value) { return (floats){EACH_LANE(SAME_VALUE, value)}; }
+FORCE_INLINE words splat_word(uint32_t value) { return (words){EACH_LANE(SAME_VALUE, value)}; }
+
+FORCE_INLINE words load(const void *from) {
+  words value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+
+FORCE_INLINE floats load_floats(const float *from) { return (floats)load(from); }
+FORCE_INLINE void store(void *to, words value) { memcpy(to, &value, sizeof value); }
+FORCE_INLINE words choose(ints mask, words yes, words no) { return ((words)mask & yes) | (~(words)mask & no); }
+
+FORCE_INLINE floats multiply_add(floats a, floats b, floats c) {
+#if LANES > 4
+  return X86(fmadd_ps)(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+FORCE_INLINE floats clamp(floats value, float low, float high) {
+#ifdef X86
+  return X86(min_ps)(X86(max_ps)(value, splat(low)), splat(high));
+#else
+  return (floats)choose(value < low, (words)splat(low), choose(value > high, (words)splat(high), (words)value));
+#endif
+}
+
+/* Past the caches, where the processor can. `to` is aligned, and end_streaming() must follow. */
+FORCE_INLINE void stream(void *to, words value) {
+#ifdef X86
+  X86(stream_ps)(to, (floats)value);
+#else
+  store(to, value);
+#endif
+}
+
+FORCE_INLINE void end_streaming(void) {
+#ifdef X86
+  _mm_sfence();
+#endif
+}
+
+/* A 16-bit element travels in the upper half of its word. The lower half counts for nothing. */
+
+FORCE_INLINE words load_halves(const uint16_t *from) {
+  halves value;
+  memcpy(&value, from, sizeof value);
+#if LANES == 16
+  return (words)_mm512_cvtepu16_epi32((__m256i)value) << 16;
+#elif LANES == 8
+  return (words)_mm256_cvtepu16_epi32((__m128i)value) << 16;
+#else
+  return __builtin_convertvector(value, words) << 16;
+#endif
+}
+
+FORCE_INLINE void store_halves(uint16_t *to, words value) {
+  const halves narrow = __builtin_convertvector(value >> 16, halves);
+  memcpy(to, &narrow, sizeof narrow);
+}
+
+FORCE_INLINE words join(words low, words high) { return low >> 16 | (high & 0xffff0000); }
+
+/* As in core/element.h, on every lane. */
+FORCE_INLINE floats widen(words upper, convstep_dtype dtype) {
+  if (dtype == CONVSTEP_BF16)
+    return (floats)(upper & 0xffff0000);
+  const ints magnitude = (ints)(upper >> 16 & 0x7fff);
+  const words normal = ((words)magnitude << 13) + choose(magnitude < 0x7c00, splat_word(112 << 23), splat_word(224 << 23));
+  const floats small = __builtin_convertvector(magnitude, floats) * 0x1p-24F;
+  return (floats)((upper & 0x80000000) | choose(magnitude < 0x400, (words)small, normal));
+}
+
+FORCE_INLINE words narrow(floats value, convstep_dtype dtype) {
+  const words bits = (words)value, magnitude = bits & 0x7fffffff;
+  const ints is_nan = (ints)magnitude > 0x7f800000;
+  if (dtype == CONVSTEP_BF16)
+    return choose(is_nan, bits | 0x400000, bits + 0x7fff + (bits >> 16 & 1));
+  const words large = choose(is_nan, splat_word(0x7e00), splat_word(0x7c00));
+  const words small = (words)((floats)magnitude + 0.5F) - (words)splat(0.5F);
+  const words normal = (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  return (bits & 0x80000000) |
+         choose((ints)magnitude >= 0x47800000, large, choose((ints)magnitude < 0x38800000, small, normal)) << 16;
+}
+
+/* e^-z = 2^n 2^f, with n whole and 2^f from its Taylor series. At n = 128 that is infinite, and the result
+ * zero as it should be. */
+FORCE_INLINE floats silu(floats z) {
+  static const float series[] = {1.3333558e-3F, 9.6181291e-3F, 5.5504109e-2F, 0.24022651F, 0.69314718F, 1};
+  const float shifter = 0x1.8p23F + 127; /* leaves the biased n in the lowest bits of a sum */
+  const floats exponent = clamp(z * -1.44269504F, -126, 128), shifted = exponent + shifter;
+  const floats fraction = exponent - (shifted - shifter);
+  floats power = splat(series[0]);
+  UNROLL
+  for (int i = 1; i < CS_COUNT(series); i++)
+    power = multiply_add(power, fraction, splat(series[i]));
+  return z / multiply_add(power, (floats)((words)shifted << 23), splat(1));
+}
+
+/* The members of this compilation's cs_lanes. */
+extern const cs_microkernel NAMED(cs_fma);
+void NAMED(cs_copy)(cs_matrix to, cs_matrix from, int pixels, int channels);
+void NAMED(cs_widen)(float *to, const uint16_t *from, convstep_dtype dtype, int count);
+void NAMED(cs_narrow)(uint16_t *to, const float *from, const uint16_t *addend, convstep_dtype dtype, int count);
+void NAMED(cs_to_cells)(uint32_t *cells, int64_t point_step, const uint32_t *patch, int64_t row_step, int count,
+                        int word_channels);
+void NAMED(cs_from_cells)(float *sums, int64_t row_step, const float *products, int64_t point_step, int count,
+                          int channels);
+void NAMED(cs_conv1d)(const cs_conv1d *p, int64_t first_row, int64_t rows, int64_t first_channel, int channels,
+                      bool streams);
+void NAMED(cs_norm_silu)(const cs_norm *p, cs_box first, int pixels);
+
+#endif

@@ -1,0 +1,42 @@
+/* 12 pixels x 32 channels on vdpbf16ps, which multiplies a word's two channels at once. */
+#include <immintrin.h>
+
+#include "cpu.h"
+
+enum { PIXELS = 12, VECTORS = 2, CHANNELS = 16 * VECTORS };
+
+static inline __attribute__((always_inline)) void multiply_tile(float *sums, int64_t pixels, const uint32_t *patch,
+                                                                const int32_t *offsets, int steps,
+                                                                const uint32_t *weights) {
+  __m512 held[PIXELS * VECTORS];
+#pragma GCC unroll 24
+  for (int64_t i = 0; i < pixels * VECTORS; i++)
+    held[i] = _mm512_load_ps(sums + 16 * i);
+  for (int step = 0; step < steps; step++) {
+    const uint32_t *words = patch + offsets[step];
+    for (int word = 0; word < CS_BLOCK_WORDS; word++, weights += CHANNELS) {
+      const __m512i low = _mm512_load_si512(weights), high = _mm512_load_si512(weights + 16);
+#pragma GCC unroll 12
+      for (int64_t p = 0; p < pixels; p++) {
+        const __m512i pair = _mm512_set1_epi32((int)words[p * CS_BLOCK_WORDS + word]);
+        held[2 * p] = _mm512_dpbf16_ps(held[2 * p], (__m512bh)low, (__m512bh)pair);
+        held[2 * p + 1] = _mm512_dpbf16_ps(held[2 * p + 1], (__m512bh)high, (__m512bh)pair);
+      }
+    }
+  }
+#pragma GCC unroll 24
+  for (int64_t i = 0; i < pixels * VECTORS; i++)
+    _mm512_store_ps(sums + 16 * i, held[i]);
+}
+
+static void multiply(float *sums, int pixels, const uint32_t *patch, const int32_t *offsets, int steps,
+                     const uint32_t *weights) {
+  int64_t p = 0;
+  for (; p + PIXELS <= pixels; p += PIXELS)
+    multiply_tile(sums + p * CHANNELS, PIXELS, patch + p * CS_BLOCK_WORDS, offsets, steps, weights);
+  if (p < pixels)
+    multiply_tile(sums + p * CHANNELS, PIXELS / 2, patch + p * CS_BLOCK_WORDS, offsets, steps, weights);
+}
+
+const cs_microkernel cs_microkernel_avx512bf16 = {
+    .channels = CHANNELS, .pixel_granule = PIXELS / 2, .word_channels = 2, .macs_per_cycle = 32, .multiply = multiply};

@@ -1,0 +1,30 @@
+/* The CPU's norm_silu driver: an item is one row of a frame. */
+#include "cpu.h"
+
+typedef struct {
+  const cs_norm *p;
+  const cs_lanes *lanes;
+} norm_job;
+
+const char *cs_cpu_plan_norm_silu(const convstep_context *context, const cs_kernel *kernel,
+                                  const cs_problem *problem, cs_plan *plan) {
+  enum { CYCLES_PER_VALUE = 2 };
+  const cs_norm *p = &problem->norm;
+  plan->workers = cs_workers_for(context, CYCLES_PER_VALUE * (double)(cs_box_count(p->size) * p->channels));
+  return NULL;
+}
+
+static void run_row(const void *argument, int64_t item, int worker) {
+  const norm_job *job = argument;
+  const cs_box size = job->p->size;
+  for (cs_box at = cs_position_of(item * size.column, size); at.column < size.column; at.column += CS_NORM_SPAN)
+    job->lanes->norm_silu(job->p, at, (int)cs_min(CS_NORM_SPAN, size.column - at.column));
+}
+
+convstep_status cs_cpu_run_norm_silu(const convstep_context *context, const cs_kernel *kernel,
+                                     const cs_problem *problem, const cs_plan *plan) {
+  const cs_norm *p = &problem->norm;
+  const norm_job job = {p, ((const cs_cpu_kernel *)kernel->detail)->lanes};
+  cs_run_tasks(plan->workers, p->size.batch * p->size.frame * p->size.row, run_row, &job);
+  return CONVSTEP_OK;
+}

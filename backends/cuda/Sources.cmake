@@ -1,0 +1,17 @@
+if(NOT CONVSTEP_CUDA)
+  convstep_part(convstep_cuda backends/cuda/absent.c)
+  return()
+endif()
+
+set(portable_gpus -gencode=arch=compute_80,code=[sm_80,compute_80] -gencode=arch=compute_90,code=sm_90)
+set(hopper_gpus -gencode=arch=compute_90a,code=sm_90a)
+
+convstep_part(convstep_hopper backends/cuda/hopper/bf16.cu backends/cuda/hopper/f16.cu backends/cuda/hopper/pairs.cu)
+target_compile_options(convstep_hopper PRIVATE ${hopper_gpus})
+
+set(cuda_sources conv1d.cu conv1d_plan.c conv3d.c conv3d_mma.cu conv3d_mma_plan.c conv3d_pack.cu device.c
+    hopper/plan.c hopper/run.c norm_silu.cu norm_silu_plan.c)
+list(TRANSFORM cuda_sources PREPEND backends/cuda/)
+convstep_part(convstep_cuda ${cuda_sources})
+target_compile_options(convstep_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${portable_gpus}>")
+target_include_directories(convstep_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

@@ -1,0 +1,8 @@
+/* The CUDA backend of a build without the toolkit. */
+#include "internal.h"
+
+static convstep_status refuse(convstep_context *context) {
+  return cs_fail(CONVSTEP_ERROR_UNAVAILABLE, "backend cuda is unavailable: convstep was built without CUDA");
+}
+
+const cs_backend cs_cuda_backend = {.id = CONVSTEP_BACKEND_CUDA, .name = "cuda", .open = refuse};

@@ -1,0 +1,70 @@
+#include "conv3d.h"
+
+enum { ALIGNED_ELEMENTS = 8 };
+
+/* A stride that the copy engine can take: it is never used, or a positive multiple of 16 bytes. */
+static bool is_aligned_stride(int64_t stride, int64_t size) {
+  return size == 1 || (stride > 0 && stride % ALIGNED_ELEMENTS == 0 && stride < CONVSTEP_MAX_ELEMENTS / 2);
+}
+
+cs_layout cs_layout_of(const cs_volume *v, int64_t channels, cs_box size) {
+  if (!cs_is_aligned(v->data, 16) || !is_aligned_stride(v->batch, size.batch) ||
+      !is_aligned_stride(v->frame, size.frame) || !is_aligned_stride(v->row, size.row))
+    return CS_STRIDED;
+  if (v->channel == 1 && is_aligned_stride(v->column, size.column))
+    return CS_CHANNELS_LAST;
+  return v->column == 1 && is_aligned_stride(v->channel, channels) ? CS_PLANAR : CS_STRIDED;
+}
+
+cs_layout cs_whole_layout_of(const cs_volume *v, int64_t channels, cs_box size) {
+  const cs_layout layout = cs_layout_of(v, channels, size);
+  return (layout == CS_PLANAR ? size.column : channels) % ALIGNED_ELEMENTS == 0 ? layout : CS_STRIDED;
+}
+
+static cs_filters packed_filters(const cs_weight *weight, void *buffer) {
+  const int64_t tap = weight->out_channels * CS_CHUNK;
+  return (cs_filters){buffer, CS_CHUNK, tap, 9 * tap, 9 * tap * cs_ceil_div(weight->in_channels, CS_CHUNK)};
+}
+
+static size_t bytes_of_sets(const cs_weight *weight, int sets) {
+  return (size_t)cs_round_up(sets * packed_filters(weight, NULL).set * 2, CS_ALIGNMENT);
+}
+
+size_t cs_filters_bytes(const cs_weight *weight, int sets) {
+  const cs_volume *plain = &weight->plain;
+  const cs_box size = {weight->out_channels, 3, 3, 3};
+  const bool in_place = sets == CS_DIRECT_SETS && weight->in_channels % CS_CHUNK == 0 &&
+                        cs_layout_of(plain, weight->in_channels, size) == CS_CHANNELS_LAST &&
+                        plain->row == 3 * plain->column;
+  return weight->format || in_place ? 0 : bytes_of_sets(weight, sets);
+}
+
+cudaError_t cs_prepare_filters(const cs_weight *weight, int sets, void *workspace, unsigned *flags,
+                               int flag_count, cs_queue queue, cs_filters *filters) {
+  const cs_volume *plain = &weight->plain;
+  const bool packs = cs_filters_bytes(weight, sets) > 0;
+  if (packs || weight->format)
+    *filters = packed_filters(weight, packs ? workspace : plain->data);
+  else
+    *filters = (cs_filters){plain->data, plain->batch, plain->column, CS_CHUNK, plain->frame};
+  const cs_preparation preparation = {*weight, *filters, packs ? sets : 0, flag_count, flags};
+  return packs || flag_count ? cs_launch_preparation(&preparation, queue) : cudaSuccess;
+}
+
+static int sets_of(const cs_weight *weight) {
+  return weight->math == CONVSTEP_MATH_FAST ? CS_FAST_SETS : CS_DIRECT_SETS;
+}
+
+static size_t packed_bytes(const cs_kernel *kernel, const cs_weight *weight) {
+  return bytes_of_sets(weight, sets_of(weight));
+}
+
+static convstep_status pack(const convstep_context *context, const cs_kernel *kernel, const cs_weight *weight,
+                            void *buffer, void *stream) {
+  const cs_preparation preparation = {*weight, packed_filters(weight, buffer), sets_of(weight)};
+  cs_visit visit;
+  CS_TRY(cs_cuda_enter(context, stream, &visit));
+  return cs_cuda_leave(&visit, "packing", cs_launch_preparation(&preparation, visit.queue));
+}
+
+const cs_packing cs_cuda_packing = {packed_bytes, pack};

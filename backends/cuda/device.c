@@ -1,0 +1,127 @@
+/* The CUDA backend: finding a device, and memory on it. */
+#include "device.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { OLDEST_CAPABILITY = 80, DRIVER_API_VERSION = 12000 };
+
+static convstep_status status_of(const char *what, cudaError_t error) {
+  if (error == cudaSuccess)
+    return CONVSTEP_OK;
+  (void)cudaGetLastError(); /* reported here, so the caller's next check must not find it again */
+  return cs_fail(error == cudaErrorMemoryAllocation ? CONVSTEP_ERROR_MEMORY : CONVSTEP_ERROR_DEVICE,
+                 "CUDA failed in %s: %s", what, cudaGetErrorString(error));
+}
+
+convstep_status cs_cuda_enter(const convstep_context *context, void *stream, cs_visit *visit) {
+  const cs_device *device = context->state;
+  *visit = (cs_visit){.queue = {device, stream}};
+  CUcontext current = NULL;
+  int index = -1;
+  if (device->get_current(&current) == CUDA_SUCCESS && current && cudaGetDevice(&index) == cudaSuccess &&
+      index == context->device)
+    return CONVSTEP_OK;
+  visit->previous = current;
+  return status_of("selecting the device", cudaSetDevice(context->device));
+}
+
+convstep_status cs_cuda_leave(const cs_visit *visit, const char *what, cudaError_t result) {
+  if (visit->previous)
+    (void)visit->queue.device->set_current(visit->previous);
+  return status_of(what, result);
+}
+
+static convstep_status find_in_driver(const char *name, void *function) {
+  return status_of(name, cudaGetDriverEntryPointByVersion(name, function, DRIVER_API_VERSION, cudaEnableDefault, NULL));
+}
+
+static convstep_status open_device(convstep_context *context) {
+  int count = 0;
+  const cudaError_t error = cudaGetDeviceCount(&count);
+  if (error != cudaSuccess) {
+    (void)cudaGetLastError();
+    if (error == cudaErrorInsufficientDriver)
+      return cs_fail(CONVSTEP_ERROR_UNAVAILABLE, "backend cuda is unavailable: no NVIDIA driver for CUDA %d is installed",
+                     CUDART_VERSION / 1000);
+    return cs_fail(CONVSTEP_ERROR_UNAVAILABLE, "backend cuda is unavailable: %s", cudaGetErrorString(error));
+  }
+  if (context->device >= count)
+    return cs_fail(CONVSTEP_ERROR_UNAVAILABLE, "device is %d, but CUDA has %d", context->device, count);
+  struct cudaDeviceProp card;
+  CS_TRY(status_of("reading the device's properties", cudaGetDeviceProperties(&card, context->device)));
+  cs_device device = {.capability = card.major * 10 + card.minor,
+                      .processors = card.multiProcessorCount,
+                      .shared_bytes = (int)card.sharedMemPerBlockOptin,
+                      /* Newer cards run compute_80 code, which lacks the wait that this needs. */
+                      .overlaps_launches = card.major == 9,
+                      .reaches_host_memory = card.pageableMemoryAccess};
+  if (device.capability < OLDEST_CAPABILITY)
+    return cs_fail(CONVSTEP_ERROR_UNAVAILABLE, "backend cuda needs compute capability 8.0, but %s has %d.%d",
+                   card.name, card.major, card.minor);
+  CS_TRY(find_in_driver("cuTensorMapEncodeTiled", &device.encode_tensor_map));
+  CS_TRY(find_in_driver("cuCtxGetCurrent", &device.get_current));
+  CS_TRY(find_in_driver("cuCtxSetCurrent", &device.set_current));
+
+  context->state = malloc(sizeof device);
+  if (!context->state)
+    return cs_fail(CONVSTEP_ERROR_MEMORY, "no memory for a context");
+  *(cs_device *)context->state = device;
+  context->threads = 1;
+  (void)snprintf(context->hardware, sizeof context->hardware, "%.96s, capability %d.%d, %d SMs, %d MiB L2",
+                 card.name, card.major, card.minor, device.processors, card.l2CacheSize >> 20);
+  return CONVSTEP_OK;
+}
+
+static convstep_status allocate(const convstep_context *context, size_t bytes, void **memory) {
+  cs_visit visit;
+  CS_TRY(cs_cuda_enter(context, NULL, &visit));
+  return cs_cuda_leave(&visit, "allocating", cudaMalloc(memory, bytes));
+}
+
+static convstep_status release(const convstep_context *context, void *memory) {
+  cs_visit visit;
+  CS_TRY(cs_cuda_enter(context, NULL, &visit));
+  return cs_cuda_leave(&visit, "freeing", cudaFree(memory));
+}
+
+static convstep_status copy(const convstep_context *context, void *to, const void *from, size_t bytes) {
+  cs_visit visit;
+  CS_TRY(cs_cuda_enter(context, NULL, &visit));
+  const cudaError_t error = cudaMemcpy(to, from, bytes, cudaMemcpyDefault);
+  return cs_cuda_leave(&visit, "copying", error == cudaSuccess ? cudaStreamSynchronize(NULL) : error);
+}
+
+static convstep_status synchronize(const convstep_context *context, void *stream) {
+  cs_visit visit;
+  CS_TRY(cs_cuda_enter(context, stream, &visit));
+  return cs_cuda_leave(&visit, "waiting for the stream", cudaStreamSynchronize(stream));
+}
+
+static convstep_status check_pointer(const convstep_context *context, const char *name, const void *pointer) {
+  const cs_device *device = context->state;
+  struct cudaPointerAttributes memory;
+  cs_visit visit;
+  CS_TRY(cs_cuda_enter(context, NULL, &visit));
+  CS_TRY(cs_cuda_leave(&visit, "looking up a pointer", cudaPointerGetAttributes(&memory, pointer)));
+  if (memory.type == cudaMemoryTypeUnregistered && !device->reaches_host_memory)
+    return cs_fail(CONVSTEP_ERROR_ARGUMENT, "%s is in host memory, expected memory of CUDA device %d", name,
+                   context->device);
+  if (memory.type == cudaMemoryTypeDevice && memory.device != context->device)
+    return cs_fail(CONVSTEP_ERROR_ARGUMENT, "%s is on CUDA device %d, expected device %d", name, memory.device,
+                   context->device);
+  return CONVSTEP_OK;
+}
+
+static const cs_kernel *const kernels[] = {&cs_cuda_conv3d_hopper, &cs_cuda_conv3d_mma, &cs_cuda_conv1d,
+                                           &cs_cuda_norm_silu, NULL};
+
+const cs_backend cs_cuda_backend = {.id = CONVSTEP_BACKEND_CUDA,
+                                    .name = "cuda",
+                                    .kernels = kernels,
+                                    .open = open_device,
+                                    .alloc = allocate,
+                                    .free = release,
+                                    .copy = copy,
+                                    .synchronize = synchronize,
+                                    .check_pointer = check_pointer};

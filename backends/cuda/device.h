@@ -1,0 +1,47 @@
+/* The CUDA backend's device, and how its host code reaches it. */
+#ifndef CS_CUDA_DEVICE_H
+#define CS_CUDA_DEVICE_H
+
+#include <cuda.h>
+#include <cudaTypedefs.h>
+#include <cuda_runtime_api.h>
+
+#include "internal.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct cs_device {
+  int capability; /* 90 for 9.0 */
+  int processors;
+  int shared_bytes; /* the most that a block may have */
+  bool overlaps_launches, reaches_host_memory;
+  /* From the driver, which is not linked. */
+  PFN_cuTensorMapEncodeTiled_v12000 encode_tensor_map;
+  PFN_cuCtxGetCurrent_v4000 get_current;
+  PFN_cuCtxSetCurrent_v4000 set_current;
+} cs_device;
+
+typedef struct cs_queue {
+  const cs_device *device;
+  cudaStream_t stream;
+} cs_queue;
+
+/* The context's device is current from cs_cuda_enter to cs_cuda_leave, and the caller's own afterwards. */
+typedef struct cs_visit {
+  cs_queue queue;
+  CUcontext previous; /* null if there is nothing to restore */
+} cs_visit;
+
+convstep_status cs_cuda_enter(const convstep_context *context, void *stream, cs_visit *visit);
+
+/* Turns the result of the visit's work into a status. `what` names the work. */
+convstep_status cs_cuda_leave(const cs_visit *visit, const char *what, cudaError_t result);
+
+extern const cs_kernel cs_cuda_conv3d_hopper, cs_cuda_conv3d_mma, cs_cuda_conv1d, cs_cuda_norm_silu;
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,218 @@
+// From a math warp's sums to y. The warp rounds a piece at a time into a buffer of its own, in y's order,
+// and the copy engine takes it from there. A residual comes in through the same buffers.
+#pragma once
+
+#include "../element.cuh"
+#include "pipeline.cuh"
+
+namespace convstep {
+
+// How a piece lies in its buffer, and which of a thread's sums make up each of its quads.
+template <class Tile, bool Planar> struct Piece {
+  static constexpr bool kWeightsFirst = Tile::kWeightsFirst;
+  static constexpr int kChannels = Tile::kShape.piece_channels, kRows = Tile::kShape.piece_rows;
+  static constexpr int kColumns = Planar ? (Tile::kShape.piece_columns + 7) / 8 * 8 : Tile::kShape.piece_columns;
+  static constexpr int kElements = kChannels * kRows * kColumns, kQuads = kElements / 8 / kWarp;
+  // The three dimensions, innermost first:
+  //                weights first              pixels first
+  //   planar       column, row, channel       column, channel, row
+  //   otherwise    channel, row, column       channel, column, row
+  static constexpr int kInner = Planar ? kColumns : kChannels;
+  static constexpr int kMiddle = kWeightsFirst ? kRows : Planar ? kChannels : kColumns;
+
+  struct Place {
+    int channel, row, column;
+  };
+
+  static CS_DEVICE Corner corner(const Origin &o) {
+    const int inner = Planar ? o.column : o.channel, other = Planar ? o.channel : o.column;
+    return {inner, kWeightsFirst ? o.row : other, kWeightsFirst ? other : o.row, o.frame, o.batch};
+  }
+
+  static CS_DEVICE Place place_of(int element) {
+    const int inner = element % kInner, middle = element / kInner % kMiddle, outer = element / kInner / kMiddle;
+    const int row = kWeightsFirst ? middle : outer, other = kWeightsFirst ? outer : middle;
+    return {Planar ? other : inner, row, Planar ? inner : other};
+  }
+
+  static CS_DEVICE uint32_t offset_of(int element) { return swizzled<kInner * 2>(element * 2); }
+
+  static CS_DEVICE uint32_t offset_of(int channel, int row, int column) {
+    const Corner c = corner({0, 0, row, column, channel});
+    return offset_of((c.at[2] * kMiddle + c.at[1]) * kInner + c.at[0]);
+  }
+
+  // With weights first a thread holds whole runs along W, which need no matrix instruction.
+  static constexpr bool kOwnsRuns = kWeightsFirst && Planar;
+
+  static CS_DEVICE uint32_t quad_offset(int quad) {
+    const int lane = lane_index(), line = lane % 8, odd = lane / 8 % 2, upper = lane / 16;
+    if constexpr (kOwnsRuns)
+      return offset_of(quad / 2 % 2 * 8 + lane / 4, lane % 4 * 2 + quad % 2, quad / 4 * 8);
+    if constexpr (kWeightsFirst)
+      return offset_of(8 * odd, line, 2 * quad + upper);
+    const int channel = quad / Tile::kBlocks * 16 + 8 * upper, column = quad % Tile::kBlocks * 8;
+    return Planar ? offset_of(channel + line, odd, column) : offset_of(channel, odd, column + line);
+  }
+
+  // At or past Tile::kSums for the columns that only pad a planar piece.
+  static constexpr CS_DEVICE int sum_index(int piece, int quad, int i) {
+    if constexpr (kOwnsRuns)
+      return (piece * kColumns + quad / 4 * 8 + i) * 4 + quad % 4;
+    if constexpr (kWeightsFirst)
+      return piece * kColumns * 4 + 8 * quad + i;
+    return quad % Tile::kBlocks * (Tile::kWidth / 2) + piece * kChannels / 2 + quad / Tile::kBlocks * 8 + i;
+  }
+
+  static CS_DEVICE Quad load(uint32_t buffer, int quad) {
+    const uint32_t address = buffer + quad_offset(quad);
+    return kOwnsRuns ? load_shared(address) : load_matrices<kWeightsFirst != Planar>(address);
+  }
+
+  static CS_DEVICE void store(uint32_t buffer, int quad, const Quad &values) {
+    if constexpr (kOwnsRuns)
+      store_shared(buffer + quad_offset(quad), values);
+    else
+      store_matrices<kWeightsFirst != Planar>(buffer + quad_offset(quad), values);
+  }
+};
+
+template <class Tile, class Type> class Epilogue {
+public:
+  CS_DEVICE Epilogue(const Params &p, Shared shared, int warp) : p(p), shared(shared), warp(warp) {}
+
+  // Call shortly before write(). The residual's first pieces go to the buffers, and the rest to L2.
+  CS_DEVICE void prefetch(const Origin &tile) const {
+    if (!p.residual.mapped || lane_index() != 0)
+      return;
+    fetch_residual(tile, 0);
+    for (int piece = kBuffers; piece < kPieces; piece++)
+      prefetch_box(p.residual.map, corner(p.residual, tile, piece));
+  }
+
+  CS_DEVICE void write(float (&sums)[Tile::kSums], const Origin &tile) {
+    CS_UNROLL
+    for (int piece = 0; piece < kPieces; piece++) {
+      claim_buffer(tile, piece);
+      if (p.conv.residual.data)
+        in_layout(p.residual, [&](auto layout) { add_residual(layout, sums, tile, piece); });
+      in_layout(p.y, [&](auto layout) { send(layout, sums, tile, piece); });
+    }
+  }
+
+  CS_DEVICE void finish() const { wait_for_stores<0>(); }
+
+private:
+  static constexpr int kPieces = Tile::kShape.pieces, kBuffers = Tile::kShape.buffers;
+  static constexpr int kPieceChannels = Tile::kShape.piece_channels, kPieceColumns = Tile::kShape.piece_columns;
+  static constexpr int kBufferBytes = Tile::kShape.piece_bytes;
+
+  const Params &p;
+  const Shared shared;
+  const int warp;
+  uint32_t residual_parity = 0;
+
+  template <class F> static CS_DEVICE void in_layout(const cs_port &port, F f) {
+    if (port.planar)
+      f(Piece<Tile, true>{});
+    else
+      f(Piece<Tile, false>{});
+  }
+
+  CS_DEVICE uint32_t buffer(int piece) const {
+    return shared.buffers() + (warp * kBuffers + piece % kBuffers) * kBufferBytes;
+  }
+
+  CS_DEVICE Origin origin_of(Origin at, int piece) const {
+    const int group = warp / 4, member = warp % 4;
+    at.channel += Tile::group_channel(group) + (Tile::kWeightsFirst ? 16 * member : piece * kPieceChannels);
+    at.row += Tile::group_row(group) + (Tile::kWeightsFirst ? 0 : 2 * member);
+    at.column += Tile::group_column(group) + (Tile::kWeightsFirst ? piece * kPieceColumns : 0);
+    return at;
+  }
+
+  CS_DEVICE Corner corner(const cs_port &port, const Origin &tile, int piece) const {
+    const Origin origin = origin_of(tile, piece);
+    return port.planar ? Piece<Tile, true>::corner(origin) : Piece<Tile, false>::corner(origin);
+  }
+
+  // One lane: fills all buffers, from piece `first` on.
+  CS_DEVICE void fetch_residual(const Origin &tile, int first) const {
+    const int count = min(kBuffers, kPieces - first);
+    wait_for_stores<0>();
+    shared.residual(warp).arrive_expecting(count * kPieceChannels * Piece<Tile, false>::kRows * kPieceColumns * 2);
+    for (int piece = first; piece < first + count; piece++)
+      load_box(buffer(piece), p.residual.map, corner(p.residual, tile, piece), shared.residual(warp));
+  }
+
+  // Until the piece's buffer is free, and holds its residual if the copy engine brings that.
+  CS_DEVICE void claim_buffer(const Origin &tile, int piece) {
+    if (!p.residual.mapped) {
+      if (piece == 0)
+        wait_for_stores<0>();
+      else if (piece >= kBuffers)
+        wait_for_stores<kBuffers - 1>();
+    } else if (piece % kBuffers == 0) {
+      if (piece > 0 && lane_index() == 0)
+        fetch_residual(tile, piece);
+      shared.residual(warp).wait(residual_parity);
+      residual_parity ^= 1;
+    }
+    __syncwarp();
+  }
+
+  // For tensors that the copy engine cannot describe: move(address in the buffer, element of the tensor).
+  template <class Layout, class Move>
+  CS_DEVICE void each_element(const cs_volume &volume, const Origin &tile, int piece, Move move) const {
+    const Origin o = origin_of(tile, piece);
+    const int channels = o.batch < p.conv.size.batch ? p.conv.out_channels - o.channel : 0;
+    const int rows = p.conv.size.row - o.row, columns = min(static_cast<int>(p.conv.size.column) - o.column, kPieceColumns);
+    uint16_t *first = cs_at(&volume, o.batch, o.channel, o.frame, o.row, o.column);
+#pragma unroll 4
+    for (int i = 0; i < Layout::kElements / kWarp; i++) {
+      const int element = i * kWarp + lane_index();
+      const auto [channel, row, column] = Layout::place_of(element);
+      if (channel < channels && row < rows && column < columns)
+        move(buffer(piece) + Layout::offset_of(element), first[cs_offset(&volume, 0, channel, 0, row, column)]);
+    }
+    __syncwarp();
+  }
+
+  template <class Layout>
+  CS_DEVICE void add_residual(Layout, float (&sums)[Tile::kSums], const Origin &tile, int piece) const {
+    if (!p.residual.mapped)
+      each_element<Layout>(p.conv.residual, tile, piece,
+                           [](uint32_t to, uint16_t element) { store_shared_element(to, element); });
+    CS_UNROLL
+    for (int quad = 0; quad < Layout::kQuads; quad++) {
+      const Quad residual = Layout::load(buffer(piece), quad);
+      CS_UNROLL
+      for (int i = 0; i < 8; i++)
+        if (const int index = Layout::sum_index(piece, quad, i); index < Tile::kSums)
+          sums[index] += i % 2 ? Type::widen_high(residual.word[i / 2]) : Type::widen(residual.word[i / 2]);
+    }
+    __syncwarp();
+  }
+
+  template <class Layout>
+  CS_DEVICE void send(Layout, const float (&sums)[Tile::kSums], const Origin &tile, int piece) const {
+    CS_UNROLL
+    for (int quad = 0; quad < Layout::kQuads; quad++) {
+      Quad rounded = {};
+      CS_UNROLL
+      for (int i = 0; i < 8; i += 2)
+        if (const int high = Layout::sum_index(piece, quad, i + 1); high < Tile::kSums)
+          rounded.word[i / 2] = Type::round_pair(sums[Layout::sum_index(piece, quad, i)], sums[high]);
+      Layout::store(buffer(piece), quad, rounded);
+    }
+    fence_async_proxy();
+    __syncwarp();
+    if (!p.y.mapped)
+      each_element<Layout>(p.conv.y, tile, piece,
+                           [](uint32_t from, uint16_t &element) { element = load_shared_element(from); });
+    else if (lane_index() == 0)
+      store_box(buffer(piece), p.y.map, Layout::corner(origin_of(tile, piece)));
+  }
+};
+
+} // namespace convstep

@@ -1,0 +1,290 @@
+// The Hopper conv3d kernel: persistent blocks of three warpgroups.
+//
+//   x, cache --> [boxes] --> two warps --> [patches] --+
+//                                                      +--> two math warpgroups --> [buffers] --> y
+//   weights ------------------------------> [weights] --+
+//
+// Brackets are shared memory, and the copy engine moves everything into and out of it. For one time tap and
+// 32 channels a patch is loaded once, and its nine spatial taps are nine start addresses for wgmma.
+#pragma once
+
+#include "../launch.cuh"
+#include "epilogue.cuh"
+#include "loaders.cuh"
+#include "wgmma.cuh"
+
+namespace convstep {
+
+constexpr int kBlockThreads = (CS_MATH_WARPS + 4) * kWarp;
+
+template <class Tile, class Type> class MathWarp {
+public:
+  CS_DEVICE MathWarp(const Params &p, Shared shared, int warp)
+      : p(p), weights(shared.weights()), patches(shared.patches()), epilogue(p, shared, warp), warp(warp) {}
+
+  CS_DEVICE void run() {
+    Schedule<Tile> schedule(p);
+    for (Work work; schedule.next(work);) {
+      if (work.resumes)
+        resume();
+      else
+        start_from_bias(work.origin.channel);
+      if constexpr (Tile::kPairs) {
+        run_pair(work);
+      } else {
+        multiply(work.begin, work.end, work.origin, !work.parks);
+        if (!work.parks)
+          epilogue.write(sums, work.origin);
+      }
+      if (work.parks)
+        park();
+    }
+    epilogue.finish();
+  }
+
+private:
+  static constexpr int kSums = Tile::kSums, kStashed = Tile::kPairs ? kSums / 2 : 0;
+  static_assert(kSums + kStashed <= CS_PARKED_WORDS);
+
+  const Params &p;
+  Ring weights, patches;
+  Epilogue<Tile, Type> epilogue;
+  const int warp;
+  float sums[kSums];
+  uint32_t stash[kStashed + 1]; // a pair's other accumulator, in bf16
+
+  // Thread t's sum 4j + 2h + e is row t / 4 + 8h and column 8j + 2 (t % 4) + e of its warp's 16 rows.
+  CS_DEVICE void start_from_bias(int first) {
+    const cs_conv3d &c = p.conv;
+    const auto bias = [&](int channel) {
+      return c.bias && channel < c.out_channels ? load_parameter<Type>(c.bias, c.bias_dtype, channel * c.bias_stride)
+                                                : 0.0F;
+    };
+    if constexpr (Tile::kWeightsFirst) {
+      const int channel = first + Tile::group_channel(warp / 4) + warp % 4 * 16 + lane_index() / 4;
+      const float upper = bias(channel), lower = bias(channel + 8);
+      CS_UNROLL
+      for (int i = 0; i < kSums; i++)
+        sums[i] = i & 2 ? lower : upper;
+    } else {
+      float by_lane[(Tile::kChannels + kWarp - 1) / kWarp];
+      CS_UNROLL
+      for (int i = 0; i < CS_COUNT(by_lane); i++)
+        by_lane[i] = bias(first + i * kWarp + lane_index());
+      CS_UNROLL
+      for (int i = 0; i < Tile::kChannels / 4; i++) {
+        const int j = i / 2, e = i % 2;
+        const float value = __shfl_sync(kAllLanes, by_lane[j / 4], j % 4 * 8 + lane_index() % 4 * 2 + e);
+        CS_UNROLL
+        for (int block = 0; block < Tile::kBlocks; block++)
+          sums[block * Tile::kWidth / 2 + 4 * j + e] = sums[block * Tile::kWidth / 2 + 4 * j + 2 + e] = value;
+      }
+    }
+  }
+
+  // The three taps of a filter row, as one group of products.
+  template <int Halves> CS_DEVICE void issue(const Operand &filters, const Operand &pixels, int row_tap) {
+    const typename Tile::Patch order = Tile::patch(p, 0);
+    begin_products();
+    CS_UNROLL
+    for (int i = 0; i < 3 * Halves; i++) {
+      const int half = i / 3, column_tap = i % 3;
+      CS_UNROLL
+      for (int block = 0; block < Tile::kBlocks; block++) {
+        const uint64_t w = filters.at(column_tap * Tile::kChannels, half);
+        const uint64_t x = pixels.at(row_tap * order.row_step + (column_tap + 8 * block) * order.column_step, half);
+        wgmma<Type, Tile::kWidth>(sums + block * Tile::kWidth / 2, Tile::kWeightsFirst ? w : x,
+                                  Tile::kWeightsFirst ? x : w);
+      }
+    }
+    commit_products();
+  }
+
+  // Weights may have come from the other block of the cluster, so both hear that they have been read.
+  CS_DEVICE void release(Barrier weights_read, Barrier patch_read, bool patch_too) const {
+    if (lane_index() < p.schedule.cluster_size)
+      weights_read.arrive_in_block(lane_index());
+    if (patch_too && lane_index() == 0)
+      patch_read.arrive();
+  }
+
+  // The main loop. One filter row's products stay in flight, so each slot is released a row late.
+  CS_DEVICE void multiply(int begin, int end, const Origin &output, bool completes) {
+    if (begin >= end)
+      return;
+    const typename Tile::Patch order = Tile::patch(p, 0);
+    const int group = warp / 4;
+    const int first_pixel = Tile::group_row(group) * order.row_step + Tile::group_column(group) * order.column_step;
+    Barrier weights_read = {}, patch_read = {};
+    pin(sums);
+    for (int step = begin, chunk = begin % p.schedule.chunks; step < end; step++) {
+      if (completes && step == end - 1)
+        epilogue.prefetch(output);
+      const bool both_halves = halves_of(p, chunk) == 2;
+      patches.wait_full();
+      const Operand pixels(patches.data() + first_pixel * CS_CHUNK_BYTES,
+                           Tile::kWeightsFirst ? order.column_step : order.row_step);
+      CS_UNROLL
+      for (int row_tap = 0; row_tap < 3; row_tap++) {
+        weights.wait_full();
+        const Operand filters(weights.data() + Tile::group_channel(group) * CS_CHUNK_BYTES, 8);
+        if (both_halves)
+          issue<2>(filters, pixels, row_tap);
+        else
+          issue<1>(filters, pixels, row_tap);
+        wait_for_products<1>();
+        if (row_tap > 0 || step > begin)
+          release(weights_read, patch_read, row_tap == 0);
+        weights_read = weights.empty();
+        weights.advance();
+      }
+      patch_read = patches.empty();
+      patches.advance();
+      chunk = chunk + 1 == p.schedule.chunks ? 0 : chunk + 1;
+    }
+    wait_for_products<0>();
+    pin(sums);
+    release(weights_read, patch_read, true);
+  }
+
+  // See Pass. The sums become m1, then m2, y0 and y1, while the stash holds m1 and then m1 - m2.
+  CS_DEVICE void run_pair(const Work &work) {
+    for (int step = work.begin; step < work.end;) {
+      const int pass = step / p.schedule.chunks, pass_end = (pass + 1) * p.schedule.chunks;
+      Origin output = work.origin;
+      output.frame += pass == 3;
+      multiply(step, min(pass_end, work.end), output, pass >= 2 && pass_end <= work.end);
+      if (pass_end > work.end)
+        return;
+      step = pass_end;
+      if (pass >= 2)
+        epilogue.write(sums, output);
+      if (pass == 0)
+        each_pair([](float &low, float &high, uint32_t &kept) {
+          kept = Bf16::round_pair(low, high);
+          low = high = 0;
+        });
+      else if (pass == 1)
+        each_pair([](float &low, float &high, uint32_t &kept) {
+          const float m1_low = Bf16::widen(kept), m1_high = Bf16::widen_high(kept);
+          kept = Bf16::round_pair(m1_low - low, m1_high - high);
+          low += m1_low;
+          high += m1_high;
+        });
+      else
+        each_pair([](float &low, float &high, uint32_t &kept) {
+          low = Bf16::widen(kept);
+          high = Bf16::widen_high(kept);
+        });
+    }
+  }
+
+  template <class F> CS_DEVICE void each_pair(F f) {
+    CS_UNROLL
+    for (int i = 0; i < kStashed; i++)
+      f(sums[2 * i], sums[2 * i + 1], stash[i]);
+  }
+
+  CS_DEVICE uint4 *parked(int block) const {
+    return static_cast<uint4 *>(p.parked) + (block * CS_MATH_WARPS + warp) * (CS_PARKED_WORDS / 4) * kWarp + lane_index();
+  }
+
+  CS_DEVICE void park() const {
+    uint4 *to = parked(blockIdx.x);
+    CS_UNROLL
+    for (int i = 0; i < kSums; i += 4, to += kWarp)
+      __stcg(reinterpret_cast<float4 *>(to), make_float4(sums[i], sums[i + 1], sums[i + 2], sums[i + 3]));
+    CS_UNROLL
+    for (int i = 0; i < kStashed; i += 4, to += kWarp)
+      __stcg(to, make_uint4(stash[i], stash[i + 1], stash[i + 2], stash[i + 3]));
+    __syncwarp();
+    if (lane_index() == 0)
+      raise_flag(p.flags + blockIdx.x * CS_MATH_WARPS + warp);
+  }
+
+  // Lowers the flag again, for a launch that follows on the same workspace.
+  CS_DEVICE void resume() {
+    const int block = blockIdx.x - p.schedule.cluster_size;
+    unsigned *flag = p.flags + block * CS_MATH_WARPS + warp;
+    const uint4 *from = parked(block);
+    wait_for_flag(flag);
+    CS_UNROLL
+    for (int i = 0; i < kSums; i += 4, from += kWarp) {
+      const float4 v = __ldcg(reinterpret_cast<const float4 *>(from));
+      sums[i] = v.x, sums[i + 1] = v.y, sums[i + 2] = v.z, sums[i + 3] = v.w;
+    }
+    CS_UNROLL
+    for (int i = 0; i < kStashed; i += 4, from += kWarp) {
+      const uint4 v = __ldcg(from);
+      stash[i] = v.x, stash[i + 1] = v.y, stash[i + 2] = v.z, stash[i + 3] = v.w;
+    }
+    __syncwarp();
+    if (lane_index() == 0)
+      *flag = 0;
+  }
+};
+
+template <class Tile, class Type>
+__global__ __launch_bounds__(kBlockThreads, 1) void conv3d_hopper(const __grid_constant__ Params p) {
+  extern __shared__ __align__(1024) uint8_t memory[];
+  const Shared shared = {p, shared_address(memory)};
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0); // known to be uniform this way
+  const bool gathers = !Tile::kPairs && p.loader == CS_LOAD_GATHER;
+
+  if (threadIdx.x == 0) {
+    const int makers = gathers ? kGatheringWarps : kTurningWarps;
+    shared.weights().init(1, CS_MATH_WARPS * p.schedule.cluster_size);
+    shared.boxes().init(1, kTurningWarps);
+    shared.patches().init(makers, CS_MATH_WARPS + makers);
+    for (int i = 0; i < CS_MATH_WARPS; i++)
+      shared.residual(i).init(1);
+    fence_async_proxy();
+  }
+  sync_cluster();
+  wait_for_earlier_kernels();
+
+  // 168 registers a thread at launch; the loading warpgroup gives up what the sums need.
+  constexpr int kMathRegisters = Tile::kSums > 128 || Tile::kPairs ? 224 : 208;
+  if (warp < CS_MATH_WARPS) {
+    grow_registers<kMathRegisters>();
+    MathWarp<Tile, Type>(p, shared, warp).run();
+  } else {
+    shrink_registers<3 * 168 - 2 * kMathRegisters>();
+    const int role = warp - CS_MATH_WARPS, thread = threadIdx.x - CS_MATH_WARPS * kWarp;
+    if (role == kGatheringWarps) {
+      if (lane_index() == 0)
+        stream_weights<Tile>(p, shared);
+    } else if (gathers) {
+      PatchMaker<Tile>(p, shared, thread).gather_all();
+    } else if (role < kTurningWarps) {
+      PatchMaker<Tile>(p, shared, thread).turn_all();
+    } else if (lane_index() == 0) {
+      fetch_pixels<Tile>(p, shared);
+    }
+  }
+  __syncwarp();
+  sync_cluster(); // no block leaves while the other may still signal it
+}
+
+// Launches the kernel if `tile` is this one.
+template <class Type, int Channels, int Rows, int Columns, bool Pairs>
+void launch_if_tile(const cs_tile &tile, const Params &p, cs_queue queue, cudaError_t &result) {
+  const cs_schedule &s = p.schedule;
+  if (tile.channels == Channels && tile.rows == Rows && tile.columns == Columns)
+    result = launch(conv3d_hopper<Tile<Channels, Rows, Columns, Pairs>, Type>, p,
+                    {s.clusters * s.cluster_size, kBlockThreads, p.shared_bytes, s.cluster_size}, queue);
+}
+
+// Each of the three families has a source file of its own, so that they compile side by side.
+#define CS_DEFINE_LAUNCH(name, Element, TILES, pairs)                                                        \
+  cudaError_t name(const cs_tile *tile, const cs_hopper_params *params, cs_queue queue) {                    \
+    using Type = convstep::Element;                                                                          \
+    constexpr bool kPairs = pairs;                                                                           \
+    cudaError_t result = cudaErrorInvalidValue;                                                              \
+    TILES(CS_LAUNCH_IF_TILE)                                                                                 \
+    return result;                                                                                           \
+  }
+#define CS_LAUNCH_IF_TILE(channels, rows, columns)                                                           \
+  convstep::launch_if_tile<Type, channels, rows, columns, kPairs>(*tile, *params, queue, result);
+
+} // namespace convstep

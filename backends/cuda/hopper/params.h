@@ -1,0 +1,129 @@
+/* The Hopper conv3d kernel's tiles and parameters: the contract between its host and its device code. */
+#ifndef CS_HOPPER_PARAMS_H
+#define CS_HOPPER_PARAMS_H
+
+#include "../conv3d.h"
+
+#ifdef __CUDACC__
+#define CS_CONSTEXPR __host__ __device__ constexpr
+#else
+#define CS_CONSTEXPR static inline
+#endif
+
+/* TILE(channels, rows, columns) of the output that a block makes at once. */
+#define CS_DIRECT_TILES(TILE)                                                                                \
+  TILE(128, 8, 32)                                                                                           \
+  TILE(128, 8, 26)                                                                                           \
+  TILE(128, 8, 24)                                                                                           \
+  TILE(128, 8, 20)                                                                                           \
+  TILE(128, 8, 14)                                                                                           \
+  TILE(64, 16, 32)                                                                                           \
+  TILE(192, 8, 32)                                                                                           \
+  TILE(160, 8, 32)                                                                                           \
+  TILE(112, 16, 24)                                                                                          \
+  TILE(96, 16, 32)                                                                                           \
+  TILE(80, 16, 32)                                                                                           \
+  TILE(48, 16, 32)                                                                                           \
+  TILE(16, 16, 32)
+
+/* For Winograd's pairs of frames, which leave room for 128 sums a thread. */
+#define CS_PAIR_TILES(TILE) TILE(128, 8, 32) TILE(128, 8, 26) TILE(112, 8, 32) TILE(96, 8, 32)
+
+enum {
+  CS_MATH_WARPS = 8,
+  CS_BARRIER_BYTES = 1024,
+  CS_MAX_RING_DEPTH = 8,
+  CS_BOX_CHANNELS = CS_CHUNK / 2,
+  CS_BOX_MARGIN = 8, /* columns: a box must start on a multiple of 16 bytes */
+  CS_PARKED_WORDS = 192
+};
+
+typedef struct cs_tile {
+  int channels, rows, columns;
+  bool pairs;
+  /* wgmma's first operand has 64 rows, and its second up to 256. The wider the instruction, the less power
+   * it takes, so pixels go second wherever the channels make whole 64s. A patch then lies column by
+   * column, since the 8-pixel groups of one operand must be evenly spaced. */
+  bool weights_first;
+  /* The part of one of the two warpgroups. */
+  int group_channels, group_rows, group_columns;
+  /* A warp sends its outputs off in pieces, through a few buffers of its own. */
+  int piece_channels, piece_rows, piece_columns, pieces, piece_bytes, buffers;
+} cs_tile;
+
+CS_CONSTEXPR cs_tile cs_make_tile(int channels, int rows, int columns, bool pairs) {
+  const bool weights_first = channels == 64 || channels == 128;
+  const int group_channels = weights_first ? 64 : channels;
+  const int group_columns = weights_first || rows == 16 ? columns : columns / 2;
+  /* Where shared memory allows, the whole tile is staged, and no warp waits for its stores. */
+  const int warp_bytes = channels == 128 && !pairs ? 8192 : 4096;
+  const int piece_channels = weights_first || channels % 32 ? 16 : 32, piece_rows = weights_first ? 8 : 2;
+  const int piece_columns = weights_first && warp_bytes == 4096 && columns == 32 ? 16 : group_columns;
+  const int pieces = weights_first ? columns / piece_columns : channels / piece_channels;
+  const int piece_bytes = piece_channels * piece_rows * ((piece_columns + 7) / 8 * 8) * 2;
+  const int room = warp_bytes > piece_bytes ? warp_bytes / piece_bytes : 1;
+  const cs_tile tile = {channels,       rows,       columns,       pairs,  weights_first,
+                        group_channels, 8,          group_columns, piece_channels, piece_rows,
+                        piece_columns,  pieces,     piece_bytes,   room < pieces ? room : pieces};
+  return tile;
+}
+
+/* Planar boxes and pieces need tiles that start on multiples of 16 bytes. */
+CS_CONSTEXPR bool cs_takes_planar(cs_tile tile) { return tile.columns % 8 == 0; }
+
+/* How pixels get into patches. */
+typedef enum cs_loader {
+  CS_LOAD_IN_PLACE, /* all channels-last: the copy engine writes the patch itself */
+  CS_LOAD_BOXES,    /* it fetches 16 channels as they lie, and two warps turn, copy or combine them */
+  CS_LOAD_GATHER    /* it cannot describe a source: three warps load element by element */
+} cs_loader;
+
+/* Slots in shared memory. */
+typedef struct cs_ring {
+  int offset, slot_bytes, depth;
+} cs_ring;
+
+/* A tensor that the epilogue reads or writes. */
+typedef struct cs_port {
+  CUtensorMap map;
+  bool mapped; /* else the warp moves its pieces element by element */
+  bool planar; /* how a piece lies in shared memory */
+} cs_port;
+
+/* Clusters take tiles in turn, `whole_rounds` times. What is left they share out evenly by steps, so the
+ * last round is never part-filled: a cluster starts a tile, parks its sums, and the next one resumes. The
+ * order of summation stays the same, and so do the bits. */
+typedef struct cs_schedule {
+  int cluster_size, clusters;
+  int first_frame, frame_tiles; /* of pairs, for such a tile */
+  int row_tiles, column_tiles, pixel_tiles, channel_tiles;
+  int band; /* channel tiles that are worked on together: their weights fit in L2 */
+  int tiles, whole_rounds, shared_tiles;
+  int chunks, first_step, end_step; /* a step is one chunk of one pass over the input channels */
+} cs_schedule;
+
+typedef struct cs_hopper_params {
+  CUtensorMap source_maps[2], weight_map;
+  cs_port residual, y;
+  cs_conv3d conv;
+  cs_schedule schedule;
+  cs_loader loader;
+  cs_layout source_layouts[2], carry_layout;
+  int line_pixels; /* from one column of a patch to the next if weights go first, else from row to row */
+  cs_ring weights, boxes, patches;
+  int shared_bytes;
+  unsigned *flags; /* [block][math warp]: its sums are parked */
+  void *parked;    /* [block][math warp][CS_PARKED_WORDS / 4][lane] of 16 bytes */
+} cs_hopper_params;
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+cudaError_t cs_launch_hopper_bf16(const cs_tile *tile, const cs_hopper_params *params, cs_queue queue);
+cudaError_t cs_launch_hopper_f16(const cs_tile *tile, const cs_hopper_params *params, cs_queue queue);
+cudaError_t cs_launch_hopper_pairs(const cs_tile *tile, const cs_hopper_params *params, cs_queue queue);
+#ifdef __cplusplus
+}
+#endif
+
+#endif

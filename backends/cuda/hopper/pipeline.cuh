@@ -1,0 +1,195 @@
+// What every role in the Hopper kernel agrees on: the tile's shape, the order of work, and the rings.
+#pragma once
+
+#include "../patch.cuh"
+#include "params.h"
+#include "ptx.cuh"
+
+namespace convstep {
+
+using Params = cs_hopper_params;
+
+template <int Channels, int Rows, int Columns, bool Pairs> struct Tile {
+  static constexpr cs_tile kShape = cs_make_tile(Channels, Rows, Columns, Pairs);
+  static constexpr int kChannels = Channels, kRows = Rows, kColumns = Columns;
+  static constexpr bool kPairs = Pairs, kWeightsFirst = kShape.weights_first, kTakesPlanar = cs_takes_planar(kShape);
+  // A warpgroup issues kBlocks instructions of width kWidth for each tap.
+  static constexpr int kBlocks = kWeightsFirst ? 1 : kShape.group_columns / 8;
+  static constexpr int kWidth = kWeightsFirst ? 8 * Columns : Channels;
+  static constexpr int kSums = kBlocks * kWidth / 2; // of a thread
+
+  using Patch = convstep::Patch<Rows, Columns>;
+
+  static CS_DEVICE Patch patch(const Params &p, uint32_t base) {
+    return kWeightsFirst ? Patch{base, 1, p.line_pixels} : Patch{base, Columns + 2, 1};
+  }
+
+  // Where a warpgroup's part starts within the tile.
+  static CS_DEVICE int group_channel(int group) { return kShape.group_channels < Channels ? group * 64 : 0; }
+  static CS_DEVICE int group_row(int group) { return Rows > 8 ? group * 8 : 0; }
+  static CS_DEVICE int group_column(int group) {
+    return kShape.group_columns < Columns ? group * kShape.group_columns : 0;
+  }
+
+  // A corner in a channels-last tensor map, whose dimensions are ordered so that a box lies like a patch.
+  static CS_DEVICE Corner channels_last(int batch, int channel, int frame, int row, int column) {
+    return {channel, kWeightsFirst ? row : column, kWeightsFirst ? column : row, frame, batch};
+  }
+};
+
+// One pass over the input channels: a stream frame, counted from the tile's own, times a set of weights.
+// A direct tile makes three. A pair of frames takes four instead of six, by Winograd's F(2,3):
+//   m1 = (d1 + d2) (g0 + g1 + g2) / 2      y0 = m1 + m2 + (d0 - d2) g0
+//   m2 = (d2 - d1) (g0 - g1 + g2) / 2      y1 = m1 - m2 + (d3 - d1) g2
+struct Pass {
+  int frame, other_frame, set;
+  bool subtracts;
+};
+
+template <bool Pairs> CS_DEVICE Pass pass_at(int index) {
+  if constexpr (!Pairs)
+    return {index, 0, index, false};
+  switch (index) {
+  case 0: return {1, 2, CS_SUM_SET, false};
+  case 1: return {2, 1, CS_ALTERNATING_SET, true};
+  case 2: return {0, 2, 0, true};
+  default: return {3, 1, 2, true};
+  }
+}
+
+// The steps [begin, end) of one tile.
+struct Work {
+  Origin origin;
+  int begin, end;
+  bool resumes, parks;
+};
+
+template <class Tile> class Schedule {
+public:
+  CS_DEVICE explicit Schedule(const Params &p) : p(p), s(p.schedule) {}
+
+  // A cluster takes its share backwards. So it parks first and resumes last, and hardly ever waits.
+  CS_DEVICE bool next(Work &work) {
+    const int cluster = blockIdx.x / s.cluster_size, steps = s.end_step - s.first_step;
+    int tile = round * s.clusters + cluster, begin = 0, end = steps;
+    if (round >= s.whole_rounds) {
+      const int low = cluster * s.shared_tiles * steps / s.clusters;
+      const int high = (cluster + 1) * s.shared_tiles * steps / s.clusters;
+      const int shared = (high - 1) / steps - (round - s.whole_rounds);
+      tile = s.whole_rounds * s.clusters + shared;
+      begin = max(low - shared * steps, 0);
+      end = min(high - shared * steps, steps);
+    }
+    round++;
+    if (tile >= s.tiles || begin >= end)
+      return false;
+    work.origin = locate(tile);
+    work.begin = max(s.first_step + begin, (cs_absent_frames(p.conv.history) - work.origin.frame) * s.chunks);
+    work.end = s.first_step + end;
+    work.resumes = begin > 0;
+    work.parks = end < steps;
+    return true;
+  }
+
+private:
+  const Params &p;
+  const cs_schedule &s;
+  int round = 0;
+
+  // Tiles that read the same pixels are neighbours. The blocks of a cluster differ only in their pixels;
+  // an odd one out lies past the last batch, where nothing is read or written.
+  CS_DEVICE Origin locate(unsigned rest) const {
+    const auto take = [&](unsigned count) {
+      const int digit = rest % count;
+      rest /= count;
+      return digit;
+    };
+    Origin origin;
+    origin.frame = s.first_frame + take(s.frame_tiles) * (Tile::kPairs ? 2 : 1);
+    const int in_band = take(s.band), pixels = take(s.pixel_tiles);
+    origin.channel = (rest * s.band + in_band) * Tile::kChannels;
+    rest = pixels * s.cluster_size + blockIdx.x % s.cluster_size;
+    origin.column = take(s.column_tiles) * Tile::kColumns;
+    origin.row = take(s.row_tiles) * Tile::kRows;
+    origin.batch = rest;
+    return origin;
+  }
+};
+
+// Calls visit(origin, pass index, chunk) for each step of this block, in order.
+template <class Tile, class Visit> CS_DEVICE void for_each_step(const Params &p, Visit visit) {
+  Schedule<Tile> schedule(p);
+  for (Work work; schedule.next(work);) {
+    int pass = work.begin / p.schedule.chunks, chunk = work.begin % p.schedule.chunks;
+    for (int step = work.begin; step < work.end; step++) {
+      visit(work.origin, pass, chunk);
+      if (++chunk == p.schedule.chunks) {
+        chunk = 0;
+        pass++;
+      }
+    }
+  }
+}
+
+// 1 where the last chunk holds no more than 16 channels, else 2.
+CS_DEVICE int halves_of(const Params &p, int chunk) {
+  return chunk * CS_CHUNK + CS_BOX_CHANNELS < static_cast<int>(p.conv.in_channels) ? 2 : 1;
+}
+
+// One role's place in a ring of slots, each with a barrier for "full" and one for "empty".
+class Ring {
+public:
+  CS_DEVICE Ring(const cs_ring &layout, uint32_t shared, int index)
+      : layout(layout), shared(shared), barriers(shared + index * kBarrierBytes) {}
+
+  static constexpr int kBarrierBytes = CS_MAX_RING_DEPTH * 16;
+
+  CS_DEVICE void init(int fillers, int readers) const {
+    for (int i = 0; i < layout.depth; i++) {
+      Barrier{barriers + 16 * i}.init(fillers);
+      Barrier{barriers + 16 * i + 8}.init(readers);
+    }
+  }
+
+  CS_DEVICE uint32_t data() const { return shared + layout.offset + slot * layout.slot_bytes; }
+  CS_DEVICE Barrier full() const { return {barriers + 16 * slot}; }
+  CS_DEVICE Barrier empty() const { return {barriers + 16 * slot + 8}; }
+  CS_DEVICE void wait_full() const { full().wait(parity); }
+  CS_DEVICE void wait_empty() const { empty().wait(parity ^ 1); }
+
+  CS_DEVICE void advance() {
+    if (++slot == layout.depth) {
+      slot = 0;
+      parity ^= 1;
+    }
+  }
+
+private:
+  const cs_ring &layout;
+  const uint32_t shared, barriers;
+  int slot = 0;
+  uint32_t parity = 0;
+};
+
+// Barriers first, then the math warps' buffers, then the rings where the host has placed them.
+struct Shared {
+  const Params &p;
+  uint32_t base;
+
+  CS_DEVICE Ring weights() const { return {p.weights, base, 0}; }
+  CS_DEVICE Ring boxes() const { return {p.boxes, base, 1}; }
+  CS_DEVICE Ring patches() const { return {p.patches, base, 2}; }
+  CS_DEVICE Barrier residual(int warp) const { return {base + 3 * Ring::kBarrierBytes + 8 * warp}; }
+  CS_DEVICE uint32_t buffers() const { return base + CS_BARRIER_BYTES; }
+};
+
+CS_DEVICE int lane_index() { return threadIdx.x % kWarp; }
+
+// One arrival for the whole warp.
+CS_DEVICE void arrive_together(Barrier barrier) {
+  __syncwarp();
+  if (lane_index() == 0)
+    barrier.arrive();
+}
+
+} // namespace convstep

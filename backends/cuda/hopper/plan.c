@@ -1,0 +1,219 @@
+#include "plan.h"
+
+#include <limits.h>
+#include <math.h>
+#include <stdlib.h>
+
+typedef struct {
+  const char *name;
+  int channels, rows, columns;
+  bool pairs;
+} tile_row;
+
+#define DIRECT(channels, rows, columns) {"hopper:" #channels "x" #rows "x" #columns, channels, rows, columns, false},
+#define PAIRS(channels, rows, columns) {"hopper:pairs" #channels "x" #rows "x" #columns, channels, rows, columns, true},
+static const tile_row variants[] = {CS_DIRECT_TILES(DIRECT) CS_PAIR_TILES(PAIRS)};
+
+const char *cs_hopper_variant_name(int index) { return index < CS_COUNT(variants) ? variants[index].name : NULL; }
+
+static int knob(const char *name, int value) { return getenv(name) ? atoi(getenv(name)) : value; }
+
+/* ---- Loaders and shared memory ---- */
+
+static void choose_port(const cs_conv3d *p, const cs_volume *volume, cs_tile tile, cs_port *port) {
+  const cs_layout layout = cs_whole_layout_of(volume, p->out_channels, p->size);
+  port->mapped = volume->data && layout != CS_STRIDED && (layout != CS_PLANAR || cs_takes_planar(tile));
+  port->planar = layout == CS_STRIDED ? llabs(volume->channel) != 1 : layout == CS_PLANAR;
+}
+
+static cs_loader choose_loader(const cs_layout layouts[2], cs_tile tile) {
+  const bool planar = layouts[CS_CACHE] == CS_PLANAR || layouts[CS_X] == CS_PLANAR;
+  if (layouts[CS_CACHE] == CS_STRIDED || layouts[CS_X] == CS_STRIDED || (planar && !cs_takes_planar(tile)))
+    return CS_LOAD_GATHER;
+  return planar || tile.pairs ? CS_LOAD_BOXES : CS_LOAD_IN_PLACE;
+}
+
+static bool writes_across_columns(const cs_hopper_params *k) {
+  return k->loader == CS_LOAD_GATHER || k->source_layouts[CS_CACHE] == CS_PLANAR || k->source_layouts[CS_X] == CS_PLANAR;
+}
+
+static int patch_pixels(const cs_hopper_params *k, cs_tile tile) {
+  return k->line_pixels * (tile.weights_first ? tile.columns + 2 : tile.rows + 2);
+}
+
+static int box_bytes(const cs_hopper_params *k, cs_tile tile) {
+  const int pixels = writes_across_columns(k) ? (tile.rows + 2) * (tile.columns + 2 * CS_BOX_MARGIN) : patch_pixels(k, tile);
+  return pixels * CS_BOX_CHANNELS * 2;
+}
+
+/* Every ring gets the two slots without which it could not run ahead. The rest goes round by need. */
+static bool place_rings(const cs_device *device, cs_tile tile, cs_hopper_params *k) {
+  enum { SLOT_ALIGNMENT = 512 };
+  /* An odd number of pixels to a column puts a row's pixels in different banks. */
+  k->line_pixels = tile.weights_first ? tile.rows + 2 + writes_across_columns(k) : tile.columns + 2;
+  const int box = k->loader == CS_LOAD_BOXES ? (int)cs_round_up(box_bytes(k, tile), SLOT_ALIGNMENT) : 0;
+  k->weights = (cs_ring){0, 3 * tile.channels * CS_CHUNK_BYTES, 2};
+  k->patches = (cs_ring){0, (int)cs_round_up((int64_t)patch_pixels(k, tile) * CS_CHUNK_BYTES, SLOT_ALIGNMENT), 2};
+  k->boxes = (cs_ring){0, box * (tile.pairs ? 2 : 1), 2};
+  const int first = CS_BARRIER_BYTES + CS_MATH_WARPS * tile.buffers * tile.piece_bytes;
+  int room = device->shared_bytes - first - 2 * (k->weights.slot_bytes + k->patches.slot_bytes + k->boxes.slot_bytes);
+  if (room < 0)
+    return false;
+
+  cs_ring *pixels = k->loader == CS_LOAD_BOXES ? &k->boxes : &k->patches;
+  cs_ring *const needs[] = {&k->weights, &k->weights, pixels, pixels, &k->weights, &k->weights, &k->patches, pixels};
+  for (int i = 0; i < CS_COUNT(needs); i++)
+    if (needs[i]->slot_bytes <= room) {
+      room -= needs[i]->slot_bytes;
+      needs[i]->depth++;
+    }
+  if (k->loader == CS_LOAD_IN_PLACE)
+    k->boxes.depth = k->patches.depth;
+  k->weights.offset = first;
+  k->patches.offset = first + k->weights.depth * k->weights.slot_bytes;
+  k->boxes.offset = k->patches.offset + k->patches.depth * k->patches.slot_bytes;
+  k->shared_bytes = device->shared_bytes - room;
+  return true;
+}
+
+/* ---- The cost model, in cycles of one SM ---- */
+
+static const double BYTES_PER_CYCLE = 128; /* of shared memory */
+static const double GATHER_ROUND = 1100;   /* 96 threads load a pixel each */
+static const double HANDOVER = 7000;       /* parking a tile and resuming another */
+
+static double step_cycles(const cs_hopper_params *k, cs_tile tile) {
+  const int pixels = tile.rows * tile.columns, width = tile.weights_first ? 8 * tile.columns : tile.channels;
+  const double math = 18.0 * tile.channels * pixels / 128;
+  const double operands = math / (width / 2.0) * (64 + width) * 32;
+  const double patch = (double)patch_pixels(k, tile) * CS_CHUNK_BYTES;
+  const double traffic = operands + 3.0 * k->weights.slot_bytes + patch + 4.0 * k->boxes.slot_bytes;
+  const double memory = traffic / BYTES_PER_CYCLE;
+  /* Below its limit shared memory still costs power, and with that clock speed. */
+  const double cycles = fmax(math, memory) + 0.3 * memory;
+  if (k->loader != CS_LOAD_GATHER)
+    return cycles;
+  return fmax(cycles, GATHER_ROUND * (double)cs_ceil_div((int64_t)(tile.rows + 2) * (tile.columns + 2), 96));
+}
+
+static double epilogue_cycles(const cs_hopper_params *k, cs_tile tile) {
+  const double outputs = (double)tile.channels * tile.rows * tile.columns;
+  const int by_element = !k->y.mapped + (k->conv.residual.data && !k->residual.mapped);
+  return (tile.pairs ? 2 : 1) * (500 + outputs * (0.04 + 0.2 * by_element));
+}
+
+/* ---- The schedule ---- */
+
+static int choose_band(const cs_conv3d *p, cs_tile tile, int channel_tiles) {
+  enum { L2_SHARE = 16 << 20 };
+  int band = (int)cs_clamp(L2_SHARE / (tile.channels * p->in_channels * 27 * 2), 1, channel_tiles);
+  while (channel_tiles % band)
+    band--;
+  return band;
+}
+
+/* Fills in the schedule for `frames` frames from `first_frame` on, and returns its cycles. */
+static double schedule(const cs_device *device, cs_tile tile, int first_frame, int frames, cs_hopper_params *k) {
+  const cs_conv3d *p = &k->conv;
+  cs_schedule *s = &k->schedule;
+  *s = (cs_schedule){.first_frame = first_frame,
+                     .frame_tiles = tile.pairs ? frames / 2 : frames,
+                     .row_tiles = (int)cs_ceil_div(p->size.row, tile.rows),
+                     .column_tiles = (int)cs_ceil_div(p->size.column, tile.columns),
+                     .channel_tiles = (int)cs_ceil_div(p->out_channels, tile.channels),
+                     .chunks = (int)cs_ceil_div(p->in_channels, CS_CHUNK)};
+  const int64_t pixel_tiles = p->size.batch * s->row_tiles * s->column_tiles;
+  const int64_t alike = (int64_t)s->frame_tiles * s->channel_tiles;
+  if (pixel_tiles * alike > INT_MAX / 2)
+    return INFINITY;
+  /* Sharing weights is worth a few percent, so not a tile that is only there to make up a pair. */
+  s->cluster_size = (pixel_tiles % 2 == 0 || pixel_tiles > 64) && tile.channels > 16 ? knob("K_CLUSTER", 2) : 1;
+  s->pixel_tiles = (int)cs_ceil_div(pixel_tiles, s->cluster_size);
+  s->tiles = (int)(s->pixel_tiles * alike);
+  s->clusters = (int)cs_min(s->tiles, device->processors / s->cluster_size);
+  s->band = choose_band(p, tile, s->channel_tiles);
+  s->first_step = s->chunks * (int)cs_max(cs_absent_frames(p->history) - (first_frame + frames - 1), 0);
+  s->end_step = s->chunks * (tile.pairs ? 4 : 3);
+
+  const double filled = (double)cs_round_up(p->in_channels, CS_BOX_CHANNELS) / (s->chunks * CS_CHUNK);
+  const double each = (s->end_step - s->first_step) * filled * step_cycles(k, tile) + epilogue_cycles(k, tile);
+  s->whole_rounds = (int)cs_ceil_div(s->tiles, s->clusters);
+  const double in_rounds = each * s->whole_rounds, shared_out = each * s->tiles / s->clusters + knob("K_HANDOVER", (int)HANDOVER);
+  if (in_rounds <= shared_out)
+    return in_rounds;
+  s->whole_rounds = s->tiles / s->clusters - 1;
+  s->shared_tiles = s->tiles - s->whole_rounds * s->clusters;
+  return shared_out;
+}
+
+/* ---- The choice ---- */
+
+/* Pairs are combined box by box, and their patches no longer hold the frames that cache_out needs. */
+static bool can_pair(const cs_hopper_params *k) {
+  const cs_layout layout = k->source_layouts[CS_X];
+  return k->loader == CS_LOAD_BOXES && k->source_layouts[CS_CACHE] == layout &&
+         (!k->conv.cache_out.data || k->carry_layout == layout);
+}
+
+static void plan_launch(const cs_device *device, int index, int first_frame, int frames, cs_launch_plan *plan) {
+  const tile_row *v = &variants[index];
+  const cs_tile tile = cs_make_tile(v->channels, v->rows, v->columns, v->pairs);
+  cs_hopper_params *k = &plan->params;
+  plan->variant = index;
+  plan->tile = tile;
+  k->loader = choose_loader(k->source_layouts, tile);
+  choose_port(&k->conv, &k->conv.y, tile, &k->y);
+  choose_port(&k->conv, &k->conv.residual, tile, &k->residual);
+  const bool serves = (!tile.pairs || can_pair(k)) && place_rings(device, tile, k);
+  plan->cycles = serves ? schedule(device, tile, first_frame, frames, k) : INFINITY;
+}
+
+/* `plan` arrives with what does not depend on the tile. */
+static void choose_launch(const cs_device *device, bool pairs, int forced, int first_frame, int frames,
+                          cs_launch_plan *plan) {
+  const bool is_forced = forced >= 0 && variants[forced].pairs == pairs;
+  int best = is_forced ? forced : pairs ? CS_COUNT(variants) - 1 : 0;
+  double least = INFINITY;
+  for (int i = 0; i < CS_COUNT(variants) && !is_forced; i++) {
+    if (variants[i].pairs != pairs)
+      continue;
+    plan_launch(device, i, first_frame, frames, plan);
+    if (plan->cycles < least) {
+      least = plan->cycles;
+      best = i;
+    }
+  }
+  plan_launch(device, best, first_frame, frames, plan);
+}
+
+const char *cs_plan_hopper(const cs_device *device, const cs_conv3d *p, int variant, cs_hopper_plan *plan) {
+  enum { LAUNCH_CYCLES = 8000 };
+  cs_launch_plan *direct = &plan->launches[0];
+  cs_hopper_params *k = &direct->params;
+  *k = (cs_hopper_params){.conv = *p, .carry_layout = cs_carry_layout(p)};
+  k->source_layouts[CS_X] = cs_layout_of(&p->sources[CS_X], p->in_channels, p->size);
+  k->source_layouts[CS_CACHE] = p->cached_frames
+                                    ? cs_layout_of(&p->sources[CS_CACHE], p->in_channels, cs_source_size(p, CS_CACHE))
+                                    : k->source_layouts[CS_X];
+  const int frames = (int)p->size.frame;
+  plan->launch_count = 1;
+  choose_launch(device, false, variant, 0, frames, direct);
+
+  /* Frames that see an absent one stay direct: they have fewer passes already. */
+  const int paired = (frames - cs_absent_frames(p->history)) / 2 * 2, leading = frames - paired;
+  const bool wants_pairs = variant >= 0 && variants[variant].pairs;
+  if (p->math == CONVSTEP_MATH_FAST && paired > 0 && (variant < 0 || wants_pairs)) {
+    cs_launch_plan pairs = *direct, lead = *direct;
+    choose_launch(device, true, variant, leading, paired, &pairs);
+    if (leading > 0)
+      choose_launch(device, false, variant, 0, leading, &lead);
+    const double cycles = pairs.cycles + (leading > 0 ? lead.cycles + LAUNCH_CYCLES : 0);
+    if (cycles < (wants_pairs ? INFINITY : 0.95 * direct->cycles)) {
+      *plan = (cs_hopper_plan){leading > 0 ? 2 : 1, {pairs, lead}};
+      return NULL;
+    }
+  }
+  if (wants_pairs)
+    return "pairs need fast math, bf16, two frames with full history, and tensors of one aligned layout";
+  return isinf(direct->cycles) ? "y has more than 2^30 tiles" : NULL;
+}

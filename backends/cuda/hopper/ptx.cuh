@@ -1,0 +1,126 @@
+// Hopper's barriers, copy engine and register reallocation, under readable names.
+#pragma once
+
+#include <cuda.h>
+
+#include "../ptx.cuh"
+
+namespace convstep {
+
+struct Barrier {
+  uint32_t address;
+
+  CS_DEVICE void init(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+  }
+
+  CS_DEVICE void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+
+  CS_DEVICE void arrive_in_block(int rank) const {
+    asm volatile("{\n\t.reg .b32 remote;\n\t"
+                 "mapa.shared::cluster.u32 remote, %0, %1;\n\t"
+                 "mbarrier.arrive.shared::cluster.b64 _, [remote];\n\t}" ::"r"(address),
+                 "r"(rank)
+                 : "memory");
+  }
+
+  CS_DEVICE void arrive_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+
+  CS_DEVICE void wait(uint32_t parity) const {
+    asm volatile("{\n\t.reg .pred done;\n"
+                 "again:\n\t"
+                 "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n\t"
+                 "@!done bra again;\n\t}" ::"r"(address),
+                 "r"(parity)
+                 : "memory");
+  }
+};
+
+// Makes this thread's writes to shared memory visible to the copy engine and the tensor cores.
+CS_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+CS_DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive;\n\tbarrier.cluster.wait;" ::: "memory");
+}
+
+template <int Id, int Threads> CS_DEVICE void sync_threads() {
+  asm volatile("bar.sync %0, %1;" ::"n"(Id), "n"(Threads) : "memory");
+}
+
+template <int Count> CS_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+template <int Count> CS_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+// A box's corner in a tensor map, innermost dimension first. What lies outside reads as zero, and is not
+// written.
+struct Corner {
+  int at[5];
+};
+
+#define CS_MAP_AND_CORNER                                                                                    \
+  "l"(&map), "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]), "r"(corner.at[4])
+
+CS_DEVICE void load_box(uint32_t to, const CUtensorMap &map, const Corner &corner, Barrier done) {
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
+               "[%6], [%0, {%1,%2,%3,%4,%5}], [%7];" ::CS_MAP_AND_CORNER,
+               "r"(to), "r"(done.address)
+               : "memory");
+}
+
+// To the same address and barrier in both blocks of a cluster.
+CS_DEVICE void load_box_for_both(uint32_t to, const CUtensorMap &map, const Corner &corner, Barrier done) {
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+               "[%6], [%0, {%1,%2,%3,%4,%5}], [%7], %8;" ::CS_MAP_AND_CORNER,
+               "r"(to), "r"(done.address), "h"(uint16_t{0b11})
+               : "memory");
+}
+
+CS_DEVICE void prefetch_box(const CUtensorMap &map, const Corner &corner) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1,%2,%3,%4,%5}];" ::CS_MAP_AND_CORNER);
+}
+
+CS_DEVICE void store_box(uint32_t from, const CUtensorMap &map, const Corner &corner) {
+  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1,%2,%3,%4,%5}], [%6];\n\t"
+               "cp.async.bulk.commit_group;" ::CS_MAP_AND_CORNER,
+               "r"(from)
+               : "memory");
+}
+
+#undef CS_MAP_AND_CORNER
+
+// Until all but the latest `Pending` of this thread's stores have left shared memory.
+template <int Pending> CS_DEVICE void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+}
+
+template <bool Transposed> CS_DEVICE void store_matrices(uint32_t address, const Quad &q) {
+  if constexpr (Transposed)
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address),
+                 "r"(q.word[0]), "r"(q.word[1]), "r"(q.word[2]), "r"(q.word[3])
+                 : "memory");
+  else
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address), "r"(q.word[0]),
+                 "r"(q.word[1]), "r"(q.word[2]), "r"(q.word[3])
+                 : "memory");
+}
+
+CS_DEVICE void raise_flag(unsigned *flag) {
+  asm volatile("st.release.gpu.global.u32 [%0], 1;" ::"l"(flag) : "memory");
+}
+
+CS_DEVICE void wait_for_flag(const unsigned *flag) {
+  unsigned raised;
+  do
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(raised) : "l"(flag) : "memory");
+  while (!raised);
+}
+
+} // namespace convstep

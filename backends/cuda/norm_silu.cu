@@ -1,0 +1,84 @@
+// The per-pixel norm and SiLU.
+#include "element.cuh"
+#include "launch.cuh"
+#include "norm_silu.h"
+
+namespace convstep {
+namespace {
+
+CS_DEVICE float scale_for(float squares, int64_t channels) {
+  return sqrtf(static_cast<float>(channels)) * rsqrtf(squares < 1e-24F ? 1e-24F : squares);
+}
+
+// Channels-last, in one pass: a pixel stays in its team's registers between the sum and the scaling.
+template <class Type> __global__ __launch_bounds__(CS_NORM_THREADS) void norm_in_teams(const __grid_constant__ cs_norm_params p) {
+  const int64_t pixel = int64_t{blockIdx.x} * (CS_NORM_THREADS / p.team) + threadIdx.x / p.team;
+  const int member = threadIdx.x % p.team, quads = pixel < p.pixels ? p.norm.channels / 8 : 0;
+  const Quad *x = reinterpret_cast<const Quad *>(static_cast<const uint16_t *>(p.norm.x.data) + pixel * p.x_step);
+  Quad *y = reinterpret_cast<Quad *>(static_cast<uint16_t *>(p.norm.y.data) + pixel * p.y_step);
+  wait_for_earlier_kernels();
+
+  Quad held[CS_NORM_QUADS] = {};
+  CS_UNROLL
+  for (int i = 0; i < CS_NORM_QUADS; i++)
+    if (i * p.team + member < quads)
+      held[i] = x[i * p.team + member];
+  float squares = 0;
+  CS_UNROLL
+  for (int i = 0; i < CS_NORM_QUADS * 4; i++) {
+    const float low = Type::widen(held[i / 4].word[i % 4]), high = Type::widen_high(held[i / 4].word[i % 4]);
+    squares = fmaf(low, low, fmaf(high, high, squares));
+  }
+  for (int distance = p.team / 2; distance > 0; distance /= 2)
+    squares += __shfl_xor_sync(kAllLanes, squares, distance);
+
+  const float scale = scale_for(squares, p.norm.channels);
+  CS_UNROLL
+  for (int i = 0; i < CS_NORM_QUADS; i++) {
+    const int quad = i * p.team + member;
+    if (quad >= quads)
+      break;
+    const Quad gamma = static_cast<const Quad *>(p.norm.gamma)[quad];
+    CS_UNROLL
+    for (int j = 0; j < 4; j++) {
+      const uint32_t pair = held[i].word[j], gains = gamma.word[j];
+      held[i].word[j] = Type::round_pair(silu(Type::widen(pair) * scale * Type::widen(gains)),
+                                         silu(Type::widen_high(pair) * scale * Type::widen_high(gains)));
+    }
+    y[quad] = held[i];
+  }
+}
+
+// Any strides: a thread reads its pixel twice. Lanes lie along W, so planar tensors coalesce.
+template <class Type> __global__ __launch_bounds__(CS_NORM_THREADS) void norm_by_thread(const __grid_constant__ cs_norm_params p) {
+  const cs_norm &n = p.norm;
+  const int64_t pixel = int64_t{blockIdx.x} * CS_NORM_THREADS + threadIdx.x;
+  wait_for_earlier_kernels();
+  if (pixel >= p.pixels)
+    return;
+  const cs_box at = cs_position_of(pixel, n.size);
+  const uint16_t *x = cs_at(&n.x, at.batch, 0, at.frame, at.row, at.column);
+  uint16_t *y = cs_at(&n.y, at.batch, 0, at.frame, at.row, at.column);
+  const int channels = static_cast<int>(n.channels);
+  float squares = 0;
+#pragma unroll 8
+  for (int c = 0; c < channels; c++)
+    squares = fmaf(Type::widen(x[c * n.x.channel]), Type::widen(x[c * n.x.channel]), squares);
+  const float scale = scale_for(squares, channels);
+  for (int c = 0; c < channels; c++) {
+    const float gain = load_parameter<Type>(n.gamma, n.gamma_dtype, c * n.gamma_stride);
+    y[c * n.y.channel] = Type::round(silu(Type::widen(x[c * n.x.channel]) * scale * gain));
+  }
+}
+
+} // namespace
+} // namespace convstep
+
+cudaError_t cs_launch_norm_silu(const cs_norm_params *p, cs_queue queue) {
+  using namespace convstep;
+  const bool bf16 = p->norm.dtype == CONVSTEP_BF16;
+  const auto in_teams = bf16 ? norm_in_teams<Bf16> : norm_in_teams<F16>;
+  const auto by_thread = bf16 ? norm_by_thread<Bf16> : norm_by_thread<F16>;
+  const int64_t blocks = cs_ceil_div(p->pixels * cs_max(p->team, 1), CS_NORM_THREADS);
+  return launch(p->team ? in_teams : by_thread, *p, {static_cast<unsigned>(blocks), CS_NORM_THREADS}, queue);
+}

@@ -1,0 +1,137 @@
+/* From the description of a case to its trial. */
+#include <math.h>
+
+#include "trial.h"
+
+static convstep_dtype or_bf16(convstep_dtype dtype) { return dtype ? dtype : CONVSTEP_BF16; }
+
+static convstep_tensor input(trial *t, convstep_dtype dtype, int rank, const int64_t *shape, layout how, data_kind kind,
+                             float deviation, uint64_t seed) {
+  const convstep_tensor view = trial_tensor(t, dtype, rank, shape, how, false);
+  fill(&view, kind, deviation, seed);
+  return view;
+}
+
+/* An output in place of the input that was made last. */
+static convstep_tensor overwrite(trial *t, convstep_tensor view) {
+  t->blocks[t->block_count - 1].written = true;
+  return view;
+}
+
+trial conv3d_trial(const conv3d_case *c) {
+  trial t = {.operation = CONVSTEP_CONV3D, .packed = c->packed};
+  convstep_conv3d_args *a = &t.args.conv3d;
+  *a = (convstep_conv3d_args){.struct_size = sizeof *a, .history = c->history, .padding = c->padding, .math = c->math};
+  const convstep_dtype dtype = or_bf16(c->dtype);
+  const int64_t output[] = {c->batch, c->out_channels, c->frames, c->height, c->width};
+  int64_t frames[] = {c->batch, c->in_channels, c->frames, c->height, c->width};
+
+  a->x = input(&t, dtype, 5, frames, c->x, c->data, 1, 1);
+  frames[2] = 2 - c->missing_frames;
+  if (frames[2] > 0)
+    a->cache = input(&t, dtype, 5, frames, c->cache, c->data, 1, 2);
+  a->weight = input(&t, dtype, 5, (int64_t[]){c->out_channels, c->in_channels, 3, 3, 3}, c->weight, c->data,
+                    1 / sqrtf(27 * (float)c->in_channels), 3);
+  if (!c->no_bias)
+    a->bias = input(&t, c->fp32_bias ? CONVSTEP_F32 : dtype, 1, &c->out_channels, c->weight == FAR ? DENSE : c->weight, c->data, 0.1F, 4);
+  if (c->with_residual || c->residual_in_place)
+    a->residual = input(&t, dtype, 5, output, c->residual, c->data, 1, 5);
+  a->y = c->residual_in_place ? overwrite(&t, a->residual) : trial_tensor(&t, dtype, 5, output, c->y, true);
+  frames[2] = 2;
+  if (!c->no_carry)
+    a->cache_out = trial_tensor(&t, dtype, 5, frames, c->cache_out, true);
+  return t;
+}
+
+/* ---- conv1d ---- */
+
+enum { CHOICES = 3, NULL_SLOT = 1, SPARE_SLOTS = 3 };
+
+static int32_t *indices(trial *t, convstep_tensor *view, int64_t rows, int64_t columns) {
+  *view = trial_tensor(t, CONVSTEP_I32, columns ? 2 : 1, (int64_t[]){rows, columns}, DENSE, false);
+  return view->data;
+}
+
+/* Now and then, one of the values that the step must take for padding. */
+static int32_t spoil(const conv1d_case *c, uint64_t *random, int64_t good, int64_t just_below, int64_t just_above) {
+  const int64_t bad[] = {just_below, just_above, INT32_MIN, INT32_MAX};
+  return (int32_t)(c->bad_indices && draw(random, 0, 5) == 0 ? bad[draw(random, 0, CS_COUNT(bad) - 1)] : good);
+}
+
+/* No slot serves twice. With bad indices, one in use is also the null slot. */
+static void add_slots(const conv1d_case *c, trial *t, int64_t slot_count, uint64_t *random) {
+  convstep_conv1d_args *a = &t->args.conv1d;
+  const int64_t count = c->rows * (c->choices ? CHOICES : 1);
+  int32_t *slots = indices(t, &a->slots, c->rows, c->choices ? CHOICES : 0);
+  for (int64_t i = 0; i < count; i++) {
+    const int64_t other = draw(random, 0, i);
+    slots[i] = slots[other];
+    slots[other] = (int32_t)(i == 0 ? slot_count - 1 : i);
+  }
+  for (int64_t i = 0; i < count; i++)
+    slots[i] = spoil(c, random, slots[i], -1, slot_count);
+  a->has_null_slot = c->bad_indices;
+  a->null_slot = NULL_SLOT;
+  for (int i = 0; i < 2 && c->choices; i++) {
+    int32_t *choices = indices(t, i ? &a->write_choice : &a->read_choice, c->rows, 0);
+    for (int64_t b = 0; b < c->rows; b++)
+      choices[b] = spoil(c, random, draw(random, 0, CHOICES - 1), -1, CHOICES);
+  }
+}
+
+/* Returns the number of tokens. */
+static int64_t add_token_offsets(const conv1d_case *c, trial *t, uint64_t *random) {
+  int32_t *offsets = indices(t, &t->args.conv1d.token_offsets, c->rows + 1, 0);
+  offsets[0] = 0;
+  for (int64_t b = 0; b < c->rows; b++)
+    offsets[b + 1] = offsets[b] + (int32_t)draw(random, 0, cs_max(c->tokens, 1));
+  const int32_t tokens = offsets[c->rows];
+  for (int64_t b = 0; b <= c->rows; b++)
+    offsets[b] = spoil(c, random, offsets[b], -1, tokens + 1);
+  return tokens;
+}
+
+trial conv1d_trial(const conv1d_case *c) {
+  trial t = {.operation = CONVSTEP_CONV1D};
+  convstep_conv1d_args *a = &t.args.conv1d;
+  *a = (convstep_conv1d_args){
+      .struct_size = sizeof *a,
+      .activation = c->no_activation ? CONVSTEP_ACTIVATION_NONE : CONVSTEP_ACTIVATION_SILU,
+      .window = c->history_first || c->speculative ? CONVSTEP_WINDOW_FIRST : CONVSTEP_WINDOW_LAST,
+      .padding_output = c->keep_padding ? CONVSTEP_PADDING_OUTPUT_KEEP : CONVSTEP_PADDING_OUTPUT_ZERO};
+  uint64_t random = (uint64_t)(c->rows * c->channels);
+  const int64_t taps = c->taps ? c->taps : 4, columns = taps - 1 + c->extra_columns;
+  const int64_t slot_count = c->choices ? CHOICES * c->rows + SPARE_SLOTS : c->rows + (c->slots ? SPARE_SLOTS : 0);
+  const int64_t pool[] = {slot_count, c->channels, columns};
+  const int64_t tokens[] = {c->ragged ? add_token_offsets(c, &t, &random) : c->rows, c->channels, c->tokens};
+  const int rank = c->tokens && !c->ragged ? 3 : 2;
+
+  a->x = input(&t, or_bf16(c->x_dtype), rank, tokens, c->x, c->data, 1, 1);
+  a->y = c->in_place ? overwrite(&t, a->x) : trial_tensor(&t, a->x.dtype, rank, tokens, c->x, true);
+  a->state = input(&t, or_bf16(c->state_dtype), 3, pool, c->state, c->data, 1, 2);
+  a->state_out = c->in_place ? overwrite(&t, a->state) : trial_tensor(&t, a->state.dtype, 3, pool, c->state, true);
+  a->weight = input(&t, or_bf16(c->weight_dtype), 2, (int64_t[]){c->channels, taps}, c->weight, c->data, 0.5F, 3);
+  if (!c->no_bias)
+    a->bias = input(&t, a->weight.dtype, 1, &c->channels, c->weight, c->data, 0.1F, 4);
+
+  if (c->slots || c->choices)
+    add_slots(c, &t, slot_count, &random);
+  if (c->ring || c->speculative) {
+    int32_t *values = indices(&t, c->ring ? &a->ring_positions : &a->accepted_tokens, c->rows, 0);
+    for (int64_t b = 0; b < c->rows; b++)
+      values[b] = spoil(c, &random, c->ring ? draw(&random, 0, 50) : draw(&random, 1, c->extra_columns + 1), c->ring ? -1 : 0,
+                        c->extra_columns + 2);
+  }
+  return t;
+}
+
+trial norm_trial(const norm_case *c) {
+  trial t = {.operation = CONVSTEP_NORM_SILU};
+  convstep_norm_silu_args *a = &t.args.norm;
+  const int64_t shape[] = {c->batch, c->channels, c->frames, c->height, c->width};
+  *a = (convstep_norm_silu_args){.struct_size = sizeof *a};
+  a->x = input(&t, or_bf16(c->dtype), 5, shape, c->x, NORMAL, 3, 1);
+  a->y = c->in_place ? overwrite(&t, a->x) : trial_tensor(&t, a->x.dtype, 5, shape, c->y, true);
+  a->gamma = input(&t, c->fp32_gamma ? CONVSTEP_F32 : a->x.dtype, 1, &c->channels, DENSE, NORMAL, 1, 2);
+  return t;
+}

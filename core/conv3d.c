@@ -1,0 +1,202 @@
+/* The conv3d entry points: from the caller's arguments to a problem. */
+#include <assert.h>
+#include <inttypes.h>
+#include <string.h>
+
+#include "check.h"
+#include "dispatch.h"
+
+/* What a convstep_packed_weight holds. */
+typedef struct {
+  uint64_t seal;
+  cs_weight weight;
+  size_t bytes;
+} packed_record;
+
+static const uint64_t SEAL = 0x70657473766e6f63; /* "convstep" */
+
+static_assert(sizeof(packed_record) <= sizeof(convstep_packed_weight), "the public struct cannot grow");
+
+enum { X, CACHE, WEIGHT, BIAS, RESIDUAL, Y, CACHE_OUT, PACKED, OPERANDS };
+
+typedef struct {
+  convstep_conv3d_args args;
+  cs_operand operands[OPERANDS];
+  cs_problem problem;
+  cs_choice choice;
+} call;
+
+static convstep_status read_plain_weight(const convstep_tensor *view, unsigned dtypes, int64_t in_channels,
+                                         convstep_math math, cs_weight *weight) {
+  CS_TRY(cs_expect("weight", view, dtypes, "(Cout, Cin, 3, 3, 3)", 5, (int64_t[]){CS_ANY, in_channels, 3, 3, 3}));
+  CS_TRY(cs_check_channels("weight", view->shape[0]));
+  CS_TRY(cs_check_channels("weight", view->shape[1]));
+  *weight = (cs_weight){cs_volume_of(view), view->shape[0], view->shape[1], view->dtype, math, NULL};
+  return CONVSTEP_OK;
+}
+
+static convstep_status read_packed_weight(call *c, cs_weight *weight) {
+  const convstep_tensor *x = &c->args.x;
+  packed_record record;
+  memcpy(&record, c->args.packed_weight, sizeof record);
+  if (cs_is_given(&c->args.weight))
+    return cs_fail(CONVSTEP_ERROR_ARGUMENT, "weight and packed_weight are both given, expected one");
+  if (record.seal != SEAL)
+    return cs_fail(CONVSTEP_ERROR_ARGUMENT, "packed_weight was not filled by convstep_conv3d_pack");
+  *weight = record.weight;
+  const convstep_tensor plain = {
+      .dtype = weight->dtype, .rank = 5, .shape = {weight->out_channels, weight->in_channels, 3, 3, 3}};
+  const uintptr_t first = (uintptr_t)weight->plain.data;
+  c->operands[PACKED] = (cs_operand){.name = "packed_weight", .first = first, .end = first + record.bytes};
+  return cs_expect("packed_weight", &plain, CS_DTYPE(x->dtype), "(Cout, Cin, 3, 3, 3)", 5,
+                   (int64_t[]){CS_ANY, x->shape[1], 3, 3, 3});
+}
+
+static convstep_status check_shapes(const convstep_context *context, call *c, cs_weight *weight) {
+  const convstep_conv3d_args *a = &c->args;
+  const int64_t *x = a->x.shape;
+  CS_TRY(cs_expect("x", &a->x, CS_HALF_TYPES, "(B, Cin, Tc, H, W)", 5,
+                   (int64_t[]){CS_ANY, CS_ANY, CS_ANY, CS_ANY, CS_ANY}));
+  CS_TRY(cs_check_channels("x", x[1]));
+  if (x[2] == 0)
+    return cs_fail(CONVSTEP_ERROR_SHAPE, "x has no frames, expected at least one");
+  const unsigned like_x = CS_DTYPE(a->x.dtype);
+  CS_TRY(a->packed_weight ? read_packed_weight(c, weight)
+                          : read_plain_weight(&a->weight, like_x, x[1], a->math, weight));
+
+  const int64_t output[] = {x[0], weight->out_channels, x[2], x[3], x[4]};
+  CS_TRY(cs_expect("cache", &a->cache, like_x, "(B, Cin, 0 to 2, H, W)", 5,
+                   (int64_t[]){x[0], x[1], CS_ANY, x[3], x[4]}));
+  if (cs_is_given(&a->cache) && a->cache.shape[2] > 2)
+    return cs_fail(CONVSTEP_ERROR_SHAPE, "cache has %" PRId64 " frames, expected at most 2", a->cache.shape[2]);
+  CS_TRY(cs_expect("bias", &a->bias, like_x | CS_DTYPE(CONVSTEP_F32), "(Cout)", 1, &weight->out_channels));
+  CS_TRY(cs_expect("residual", &a->residual, like_x, "(B, Cout, Tc, H, W)", 5, output));
+  CS_TRY(cs_expect("y", &a->y, cs_output_types(context, a->x.dtype), "(B, Cout, Tc, H, W)", 5, output));
+  return cs_expect("cache_out", &a->cache_out, like_x, "(B, Cin, 2, H, W)", 5,
+                   (int64_t[]){x[0], x[1], 2, x[3], x[4]});
+}
+
+static cs_conv3d describe(const convstep_conv3d_args *a, const cs_weight *weight) {
+  const int64_t *x = a->x.shape;
+  cs_conv3d p = {.size = {x[0], x[2], x[3], x[4]},
+                 .in_channels = x[1],
+                 .out_channels = weight->out_channels,
+                 .dtype = a->x.dtype,
+                 .y_dtype = a->y.dtype,
+                 .bias_dtype = a->bias.dtype,
+                 .sources = {[CS_CACHE] = cs_volume_of(&a->cache), [CS_X] = cs_volume_of(&a->x)},
+                 .cached_frames = cs_is_given(&a->cache) ? (int)a->cache.shape[2] : 0,
+                 .weight = *weight,
+                 .bias = a->bias.data,
+                 .bias_stride = cs_stride(&a->bias, 0),
+                 .residual = cs_volume_of(&a->residual),
+                 .y = cs_volume_of(&a->y),
+                 .cache_out = cs_volume_of(&a->cache_out),
+                 .replicate_padding = a->padding == CONVSTEP_FILL_REPLICATE,
+                 .math = a->math == CONVSTEP_MATH_FAST && a->x.dtype == CONVSTEP_BF16 ? weight->math
+                                                                                      : CONVSTEP_MATH_EXACT};
+  const cs_frame oldest = {p.cached_frames ? CS_CACHE : CS_X, 0}, zeros = {CS_ABSENT, 0};
+  for (int t = 0; t < 2; t++) {
+    const int index = t - (2 - p.cached_frames);
+    p.history[t] = index >= 0 ? (cs_frame){CS_CACHE, index} : a->history == CONVSTEP_FILL_REPLICATE ? oldest : zeros;
+  }
+  return p;
+}
+
+static convstep_status prepare(const convstep_context *context, const convstep_conv3d_args *args, call *c) {
+  const convstep_conv3d_args *a = &c->args;
+  CS_TRY(cs_check_pointer("context", context));
+  CS_TRY(cs_read_struct("args", args, CS_SIZE_THROUGH(convstep_conv3d_args, workspace_bytes), &c->args,
+                        sizeof c->args));
+  CS_TRY(cs_check_option("history", (int)a->history, 2, "convstep_fill"));
+  CS_TRY(cs_check_option("padding", (int)a->padding, 2, "convstep_fill"));
+  CS_TRY(cs_check_option("math", (int)a->math, 2, "convstep_math"));
+  const cs_operand operands[OPERANDS] = {
+      [X] = {"x", &a->x, CS_INPUT},
+      [CACHE] = {"cache", &a->cache, CS_OPTIONAL},
+      [WEIGHT] = {"weight", &a->weight, a->packed_weight ? CS_OPTIONAL : CS_INPUT},
+      [BIAS] = {"bias", &a->bias, CS_OPTIONAL},
+      [RESIDUAL] = {"residual", &a->residual, CS_OPTIONAL},
+      [Y] = {"y", &a->y, CS_OUTPUT, &a->residual},
+      [CACHE_OUT] = {"cache_out", &a->cache_out, CS_OUTPUT | CS_OPTIONAL}};
+  memcpy(c->operands, operands, sizeof operands);
+  CS_TRY(cs_check_views(c->operands, PACKED));
+  cs_weight weight = {0};
+  CS_TRY(check_shapes(context, c, &weight));
+
+  c->problem = (cs_problem){.operation = CONVSTEP_CONV3D, .stream = a->stream, .conv3d = describe(a, &weight)};
+  c->choice = (cs_choice){0};
+  return cs_box_count(c->problem.conv3d.size) ? cs_choose(context, &c->problem, &c->choice) : CONVSTEP_OK;
+}
+
+convstep_status convstep_conv3d_plan(const convstep_context *context, const convstep_conv3d_args *args,
+                                     convstep_plan *plan) {
+  call c;
+  CS_TRY(prepare(context, args, &c));
+  return cs_report(&c.choice, plan);
+}
+
+convstep_status convstep_conv3d_step(const convstep_context *context, const convstep_conv3d_args *args) {
+  call c;
+  CS_TRY(prepare(context, args, &c));
+  CS_TRY(cs_check_memory(context, c.operands, OPERANDS));
+  CS_TRY(cs_claim_buffer(context, "workspace", c.args.workspace, c.args.workspace_bytes,
+                         c.choice.plan.workspace_bytes, c.operands, OPERANDS, &c.problem.workspace));
+  return cs_run(context, &c.problem, &c.choice);
+}
+
+typedef struct {
+  convstep_pack_args args;
+  cs_operand operand;
+  packed_record record;
+  const cs_kernel *kernel;
+} pack_call;
+
+/* The kernel that takes a weight takes every input with it, so one pixel is enough to find it. */
+static convstep_status prepare_pack(const convstep_context *context, const convstep_pack_args *args,
+                                    pack_call *c) {
+  cs_weight *weight = &c->record.weight;
+  CS_TRY(cs_check_pointer("context", context));
+  CS_TRY(cs_read_struct("args", args, CS_SIZE_THROUGH(convstep_pack_args, buffer_bytes), &c->args, sizeof c->args));
+  CS_TRY(cs_check_option("math", (int)c->args.math, 2, "convstep_math"));
+  c->operand = (cs_operand){"weight", &c->args.weight, CS_INPUT};
+  CS_TRY(cs_check_views(&c->operand, 1));
+  const convstep_math math = c->args.weight.dtype == CONVSTEP_BF16 ? c->args.math : CONVSTEP_MATH_EXACT;
+  CS_TRY(read_plain_weight(&c->args.weight, CS_HALF_TYPES, CS_ANY, math, weight));
+
+  const convstep_conv3d_args pixel = {
+      .x = {.dtype = weight->dtype, .rank = 5, .shape = {1, weight->in_channels, 1, 1, 1}},
+      .y = {.dtype = weight->dtype}};
+  const cs_problem problem = {.operation = CONVSTEP_CONV3D, .conv3d = describe(&pixel, weight)};
+  cs_choice choice;
+  CS_TRY(cs_choose(context, &problem, &choice));
+  c->kernel = choice.kernel;
+  c->record.bytes = c->kernel->packing->bytes(c->kernel, weight);
+  return CONVSTEP_OK;
+}
+
+convstep_status convstep_conv3d_pack_size(const convstep_context *context, const convstep_pack_args *args,
+                                          size_t *bytes) {
+  pack_call c = {0};
+  CS_TRY(cs_check_pointer("bytes", bytes));
+  CS_TRY(prepare_pack(context, args, &c));
+  *bytes = cs_with_slack(c.record.bytes);
+  return CONVSTEP_OK;
+}
+
+convstep_status convstep_conv3d_pack(const convstep_context *context, const convstep_pack_args *args,
+                                     convstep_packed_weight *packed) {
+  pack_call c = {.record.seal = SEAL};
+  char *buffer = NULL;
+  CS_TRY(cs_check_pointer("packed", packed));
+  CS_TRY(prepare_pack(context, args, &c));
+  CS_TRY(cs_check_memory(context, &c.operand, 1));
+  CS_TRY(cs_claim_buffer(context, "buffer", c.args.buffer, c.args.buffer_bytes, c.record.bytes, &c.operand, 1,
+                         &buffer));
+  CS_TRY(c.kernel->packing->pack(context, c.kernel, &c.record.weight, buffer, c.args.stream));
+  c.record.weight.plain = (cs_volume){.data = buffer};
+  c.record.weight.format = c.kernel->packing;
+  *packed = (convstep_packed_weight){0};
+  memcpy(packed, &c.record, sizeof c.record);
+  return CONVSTEP_OK;
+}

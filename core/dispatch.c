@@ -1,0 +1,109 @@
+#include "dispatch.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <strings.h>
+
+#include "check.h"
+
+static const char *const operation_names[] = {
+    [CONVSTEP_CONV3D] = "conv3d", [CONVSTEP_CONV1D] = "conv1d", [CONVSTEP_NORM_SILU] = "norm_silu"};
+
+static const char *why_unavailable(const convstep_context *context, const cs_kernel *kernel) {
+  return kernel->unavailable ? kernel->unavailable(context, kernel) : NULL;
+}
+
+static const char *name_of(const cs_kernel *kernel, int variant) {
+  if (variant < 0)
+    return kernel->name;
+  return kernel->variant_name ? kernel->variant_name(variant) : NULL;
+}
+
+/* Entry `index` of the list in which each kernel is followed by its variants; null past its end. */
+static const cs_kernel *entry_at(const convstep_context *context, int index, int *variant) {
+  for (const cs_kernel *const *kernel = context->backend->kernels; *kernel; kernel++)
+    for (*variant = -1; name_of(*kernel, *variant); ++*variant)
+      if (index-- == 0)
+        return *kernel;
+  return NULL;
+}
+
+convstep_status convstep_kernel_at(const convstep_context *context, int32_t index, convstep_kernel_info *info) {
+  CS_TRY(cs_check_pointer("context", context));
+  if (index < 0)
+    return cs_fail(CONVSTEP_ERROR_ARGUMENT, "index is %d, expected 0 or more", index);
+  convstep_kernel_info found = {0};
+  int variant = -1;
+  const cs_kernel *kernel = entry_at(context, index, &variant);
+  if (kernel)
+    found = (convstep_kernel_info){.operation = kernel->operation,
+                                   .is_variant = variant >= 0,
+                                   .name = name_of(kernel, variant),
+                                   .unavailable = why_unavailable(context, kernel)};
+  return cs_write_struct("info", info, CS_SIZE_THROUGH(convstep_kernel_info, unavailable), &found, sizeof found);
+}
+
+convstep_status cs_force_kernel(convstep_context *context, const char *name) {
+  const cs_kernel *kernel;
+  int variant = -1;
+  for (int index = 0; (kernel = entry_at(context, index, &variant)); index++) {
+    if (strcasecmp(name, name_of(kernel, variant)) != 0)
+      continue;
+    const char *reason = why_unavailable(context, kernel);
+    if (reason)
+      return cs_fail(CONVSTEP_ERROR_UNAVAILABLE, "kernel '%s' is unavailable: %s", name, reason);
+    context->forced_kernel = kernel->name;
+    context->forced_variant = variant;
+    return CONVSTEP_OK;
+  }
+  return cs_fail(CONVSTEP_ERROR_UNAVAILABLE, "kernel '%.64s' is none of the %s backend's: see `convstep info`",
+                 name, context->backend->name);
+}
+
+static const char *why_declined(const convstep_context *context, const cs_kernel *kernel,
+                                const cs_problem *problem, cs_plan *plan) {
+  const char *reason = why_unavailable(context, kernel);
+  if (reason)
+    return reason;
+  if (problem->operation == CONVSTEP_CONV3D && problem->conv3d.weight.format &&
+      problem->conv3d.weight.format != kernel->packing)
+    return "packed_weight was packed for another backend or kernel";
+  *plan = (cs_plan){.variant = context->forced_variant};
+  return kernel->plan ? kernel->plan(context, kernel, problem, plan) : NULL;
+}
+
+convstep_status cs_choose(const convstep_context *context, const cs_problem *problem, cs_choice *choice) {
+  const char *operation = operation_names[problem->operation];
+  const char *declined = context->forced_kernel, *reason = "it implements another operation";
+  for (const cs_kernel *const *each = context->backend->kernels; *each; each++) {
+    const cs_kernel *kernel = *each;
+    if (kernel->operation != problem->operation ||
+        (context->forced_kernel && strcmp(context->forced_kernel, kernel->name) != 0))
+      continue;
+    reason = why_declined(context, kernel, problem, &choice->plan);
+    if (!reason) {
+      choice->kernel = kernel;
+      if (context->verbose)
+        (void)fprintf(stderr, "convstep: %s: %s %s accepts, with %zu bytes of workspace\n", operation,
+                      context->backend->name, name_of(kernel, choice->plan.variant),
+                      cs_with_slack(choice->plan.workspace_bytes));
+      return CONVSTEP_OK;
+    }
+    declined = kernel->name;
+    if (context->verbose)
+      (void)fprintf(stderr, "convstep: %s: %s %s declines: %s\n", operation, context->backend->name, declined,
+                    reason);
+  }
+  return cs_fail(CONVSTEP_ERROR_UNSUPPORTED, "%s kernel '%s' declines this %s step: %s", context->backend->name,
+                 declined, operation, reason);
+}
+
+convstep_status cs_run(const convstep_context *context, const cs_problem *problem, const cs_choice *choice) {
+  return choice->kernel ? choice->kernel->run(context, choice->kernel, problem, &choice->plan) : CONVSTEP_OK;
+}
+
+convstep_status cs_report(const cs_choice *choice, convstep_plan *plan) {
+  const convstep_plan report = {.workspace_bytes = cs_with_slack(choice->plan.workspace_bytes),
+                                .kernel = choice->kernel ? name_of(choice->kernel, choice->plan.variant) : "none"};
+  return cs_write_struct("plan", plan, CS_SIZE_THROUGH(convstep_plan, kernel), &report, sizeof report);
+}

@@ -1,0 +1,22 @@
+/* The choice of kernel. */
+#ifndef CS_DISPATCH_H
+#define CS_DISPATCH_H
+
+#include "internal.h"
+
+typedef struct cs_choice {
+  const cs_kernel *kernel; /* null for an empty problem, which needs none */
+  cs_plan plan;
+} cs_choice;
+
+/* Narrows the context to the kernel or variant of that name, in any letter case. */
+convstep_status cs_force_kernel(convstep_context *context, const char *name);
+
+/* The first kernel of the context that accepts the problem. */
+convstep_status cs_choose(const convstep_context *context, const cs_problem *problem, cs_choice *choice);
+
+convstep_status cs_run(const convstep_context *context, const cs_problem *problem, const cs_choice *choice);
+
+convstep_status cs_report(const cs_choice *choice, convstep_plan *plan);
+
+#endif

@@ -1,0 +1,103 @@
+/* What core and the backends know of each other. */
+#ifndef CS_INTERNAL_H
+#define CS_INTERNAL_H
+
+#include "conv1d_problem.h"
+#include "conv3d_problem.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Core aligns workspaces and packing buffers to this, and adds the slack to the sizes it reports. */
+enum { CS_ALIGNMENT = 256 };
+
+typedef struct cs_norm {
+  cs_box size;
+  int64_t channels;
+  convstep_dtype dtype, y_dtype, gamma_dtype;
+  cs_volume x, y;
+  const void *gamma;
+  int64_t gamma_stride;
+} cs_norm;
+
+/* No problem that reaches a kernel is empty. */
+typedef struct cs_problem {
+  convstep_operation operation;
+  void *stream;
+  char *workspace;
+  union {
+    cs_conv3d conv3d;
+    cs_conv1d conv1d;
+    cs_norm norm;
+  };
+} cs_problem;
+
+typedef struct cs_plan {
+  size_t workspace_bytes;
+  int variant; /* arrives as the forced one, or as -1 */
+  /* For kernels that work out their tiles rather than choose among variants. */
+  int channels, rows, columns;
+  int workers;
+  bool transforms; /* fast math is used */
+} cs_plan;
+
+typedef struct cs_kernel cs_kernel;
+
+/* A layout of conv3d weights, which several kernels may share. */
+typedef struct cs_packing {
+  size_t (*bytes)(const cs_kernel *kernel, const cs_weight *weight);
+  convstep_status (*pack)(const convstep_context *context, const cs_kernel *kernel, const cs_weight *weight,
+                          void *buffer, void *stream);
+} cs_packing;
+
+/* Reasons are string literals that complete "it declines because ...". */
+struct cs_kernel {
+  const char *name;
+  convstep_operation operation;
+  /* Why this machine cannot run the kernel at all, or null. May itself be null. */
+  const char *(*unavailable)(const convstep_context *context, const cs_kernel *kernel);
+  /* Pure. Returns a reason to decline, or fills `plan` and returns null. If null, accepts everything. */
+  const char *(*plan)(const convstep_context *context, const cs_kernel *kernel, const cs_problem *problem,
+                      cs_plan *plan);
+  convstep_status (*run)(const convstep_context *context, const cs_kernel *kernel, const cs_problem *problem,
+                         const cs_plan *plan);
+  /* "name:variant" for indices from 0, and null past the last. May itself be null. */
+  const char *(*variant_name)(int index);
+  const cs_packing *packing; /* conv3d only. A kernel that takes a weight must take every input with it. */
+  const void *detail;        /* the backend's own */
+};
+
+typedef struct cs_backend {
+  convstep_backend id;
+  const char *name;
+  const cs_kernel *const *kernels; /* best first; ends with null */
+  /* Fills in the context's threads, hardware and state. */
+  convstep_status (*open)(convstep_context *context);
+  /* The rest is null for backends on host memory. */
+  convstep_status (*alloc)(const convstep_context *context, size_t bytes, void **memory);
+  convstep_status (*free)(const convstep_context *context, void *memory);
+  convstep_status (*copy)(const convstep_context *context, void *to, const void *from, size_t bytes);
+  convstep_status (*synchronize)(const convstep_context *context, void *stream);
+  convstep_status (*check_pointer)(const convstep_context *context, const char *name, const void *pointer);
+} cs_backend;
+
+extern const cs_backend cs_cuda_backend, cs_cpu_backend, cs_reference_backend;
+
+struct convstep_context {
+  const cs_backend *backend;
+  int device, threads;
+  bool trust_pointers, verbose;
+  const char *forced_kernel; /* a kernel's own name, or null */
+  int forced_variant;
+  char hardware[192];
+  void *state; /* the backend's own, from malloc */
+};
+
+/* Sets this thread's message and returns `status`. */
+convstep_status cs_fail(convstep_status status, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+#ifdef __cplusplus
+}
+#endif
+#endif
