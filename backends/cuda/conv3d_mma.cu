@@ -37,6 +37,8 @@ public:
 
   CS_DEVICE void run() {
     Step step = {max(cs_absent_frames(p.history) - origin.frame, 0), 0, 0};
+    aim_at(step);
+    CS_UNROLL
     for (int phase = 0; phase < kPhases; phase++) {
       request_pixels(step, phase);
       deliver_pixels(step, phase);
@@ -49,20 +51,25 @@ public:
 
     while (step.tap < 3) {
       const Step next = after(step);
+      const bool more = next.tap < 3;
+      if (more && next.chunk == 0)
+        aim_at(next);
       CS_UNROLL
       for (int phase = 0; phase < kPhases; phase++) {
-        // Two groups a phase, pixels first: only the newest weights may still be under way in phase 0.
+        // Two groups a phase, pixels first: only the newest weights may still be under way.
         wait_for_copies<1>();
         __syncthreads();
-        request_pixels(next, phase);
+        if (more)
+          request_pixels(next, phase);
         commit_copies();
-        request_weights(phase == 0 ? step : next, (phase + 2) % kPhases);
+        if (more || phase == 0)
+          request_weights(phase == 0 ? step : next, (phase + 2) % kPhases);
         commit_copies();
         multiply(step, phase);
-        deliver_pixels(next, phase);
-        if (phase == 0)
-          carry(step);
+        if (more)
+          deliver_pixels(next, phase);
       }
+      carry(step);
       step = next;
     }
     write_output();
@@ -78,7 +85,11 @@ private:
   const uint32_t shared;
   const int chunks, thread = threadIdx.x, warp = thread / kWarp, lane = thread % kWarp;
   Origin origin;
-  Gathered<kGroups> gathered;
+  // The frame being loaded: this thread's pixel for each phase, or null for zeros.
+  const uint16_t *pixels[kPhases];
+  int64_t channel_stride;
+  bool gathers;
+  Gathered gathered;
   float sums[kWarpRows][Channels / 8][4];
 
   CS_DEVICE Step after(Step step) const {
@@ -95,53 +106,50 @@ private:
            swizzled<CS_CHUNK_BYTES>(channel * CS_CHUNK_BYTES + group * 16);
   }
 
-  CS_DEVICE cs_frame frame_of(Step step) const { return cs_stream_frame(p.history, origin.frame + step.tap); }
-
-  CS_DEVICE bool is_gathered(Step step) const {
-    return params.source_layouts[frame_of(step).source] != CS_CHANNELS_LAST;
+  CS_DEVICE void aim_at(Step step) {
+    const cs_frame frame = cs_stream_frame(p.history, origin.frame + step.tap);
+    const cs_volume &source = p.sources[frame.source];
+    channel_stride = source.channel;
+    gathers = params.source_layouts[frame.source] != CS_CHANNELS_LAST;
+    CS_UNROLL
+    for (int phase = 0; phase < kPhases; phase++) {
+      const int pixel = phase * kPhasePixels + min(thread, kPhasePixels - 1);
+      pixels[phase] = find_pixel(p, source, cs_at(&source, origin.batch, 0, frame.index, 0, 0), origin,
+                                 pixel / SquarePatch::kColumns, pixel % SquarePatch::kColumns);
+    }
   }
 
+  // Channels past the last repeat it. Their sums are never written.
   CS_DEVICE void request_weights(Step step, int phase) const {
     const cs_filters &f = params.filters;
-    if (step.tap == 3)
-      return;
     const uint16_t *first = f.data + step.tap * f.set + step.chunk * f.chunk + phase * f.tap;
     CS_UNROLL
-    for (int i = thread; i < thread + Channels * kGroups; i += kThreads) {
-      const int channel = i / kGroups, group = i % kGroups;
-      const bool present = origin.channel + channel < p.out_channels;
-      const uint16_t *from = first + (present ? origin.channel + channel : 0) * f.out_channel + group * kGroup;
+    for (int done = 0; done < Channels; done += kThreads / kGroups) {
+      const int channel = done + thread / kGroups, group = thread % kGroups;
+      const uint16_t *from = first + min(origin.channel + channel, static_cast<int>(p.out_channels) - 1) * f.out_channel + group * kGroup;
       CS_UNROLL
       for (int row_tap = 0; row_tap < 3; row_tap++)
-        if (channel < Channels)
-          copy_async(weights(phase, row_tap, channel, group), from + 3 * row_tap * f.tap, present);
+        if (done + kThreads / kGroups <= Channels || channel < Channels)
+          copy_async(weights(phase, row_tap, channel, group), from + 3 * row_tap * f.tap);
     }
   }
 
   CS_DEVICE void request_pixels(Step step, int phase) {
-    if (step.tap == 3)
-      return;
-    const cs_frame frame = frame_of(step);
-    const cs_volume &source = p.sources[frame.source];
-    const uint16_t *chunk = cs_at(&source, origin.batch, step.chunk * CS_CHUNK, frame.index, 0, 0);
     const int channels = static_cast<int>(p.in_channels) - step.chunk * CS_CHUNK;
-    if (is_gathered(step)) {
-      const int pixel = phase * kPhasePixels + thread;
-      gathered.load(find_pixel(p, source, chunk, origin, pixel / SquarePatch::kColumns, pixel % SquarePatch::kColumns),
-                    source.channel, thread < kPhasePixels ? channels : 0);
+    const uint16_t *from = pixels[phase] ? pixels[phase] + step.chunk * CS_CHUNK * channel_stride : nullptr;
+    if (gathers) {
+      gathered.load(from, channel_stride, channels);
       return;
     }
-    for (int i = thread; i < kPhasePixels * kGroups; i += kThreads) {
-      const int pixel = phase * kPhasePixels + i / kGroups, group = i % kGroups;
-      const uint16_t *from =
-          find_pixel(p, source, chunk, origin, pixel / SquarePatch::kColumns, pixel % SquarePatch::kColumns);
-      const bool present = from && group * kGroup < channels;
-      copy_async(patch(step).address(0, pixel, group), present ? from + group * kGroup : chunk, present);
-    }
+    CS_UNROLL
+    for (int group = 0; group < kGroups; group++)
+      if (thread < kPhasePixels)
+        copy_async_or_zeros(patch(step).address(0, phase * kPhasePixels + thread, group), from + group * kGroup,
+                            from && group * kGroup < channels);
   }
 
   CS_DEVICE void deliver_pixels(Step step, int phase) const {
-    if (step.tap == 3 || thread >= kPhasePixels || !is_gathered(step))
+    if (!gathers || thread >= kPhasePixels)
       return;
     CS_UNROLL
     for (int group = 0; group < kGroups; group++)
@@ -151,12 +159,12 @@ private:
   CS_DEVICE void multiply(Step step, int column_tap) {
     CS_UNROLL
     for (int half = 0; half < 2; half++) {
-      if (step.chunk * CS_CHUNK + half * 16 >= p.in_channels)
+      if (step.chunk * CS_CHUNK + half * 16 >= static_cast<int>(p.in_channels) && half)
         break;
-      Quad pixels[kWarpRows + 2];
+      Quad rows[kWarpRows + 2];
       CS_UNROLL
       for (int row = 0; row < kWarpRows + 2; row++)
-        pixels[row] = load_matrices<false>(
+        rows[row] = load_matrices<false>(
             patch(step).address(warp * kWarpRows + row, column_tap + lane % 16, 2 * half + lane / 16));
       CS_UNROLL
       for (int row_tap = 0; row_tap < 3; row_tap++) {
@@ -166,8 +174,8 @@ private:
               weights(column_tap, row_tap, lane / 16 * 8 + lane % 8, 2 * half + lane / 8 % 2) + 8 * j * CS_CHUNK_BYTES);
           CS_UNROLL
           for (int row = 0; row < kWarpRows; row++) {
-            mma<Type>(sums[row][j], pixels[row + row_tap], w.word[0], w.word[1]);
-            mma<Type>(sums[row][j + 1], pixels[row + row_tap], w.word[2], w.word[3]);
+            mma<Type>(sums[row][j], rows[row + row_tap], w.word[0], w.word[1]);
+            mma<Type>(sums[row][j + 1], rows[row + row_tap], w.word[2], w.word[3]);
           }
         }
       }
@@ -175,9 +183,12 @@ private:
   }
 
   CS_DEVICE void carry(Step step) const {
-    const int frame = carry_frame(p, origin, origin.frame + step.tap, step.chunk, origin.channel / Channels,
-                                  params.channel_tiles);
-    for (int each = carries_zeros(p) ? 0 : frame; frame >= 0 && each <= frame; each++)
+    const int frame = carry_frame(p, origin, origin.frame + step.tap);
+    // All channel tiles load the same patches, and take turns to save them.
+    if (frame < 0 || step.chunk % params.channel_tiles * Channels != origin.channel)
+      return;
+#pragma unroll 1
+    for (int each = carries_zeros(p) ? 0 : frame; each <= frame; each++)
       save_carry<kThreads>(p, params.carry_layout, patch(step), origin, each, step.chunk, each != frame, thread);
   }
 
@@ -220,7 +231,7 @@ private:
 };
 
 template <class Type, int Channels>
-__global__ __launch_bounds__(kThreads, Channels > 16 ? 2 : 4) void conv3d_mma(const __grid_constant__ cs_mma_params params) {
+__global__ __launch_bounds__(kThreads, Channels > 16 ? 2 : 3) void conv3d_mma(const __grid_constant__ cs_mma_params params) {
   extern __shared__ __align__(1024) uint8_t shared[];
   wait_for_earlier_kernels();
   Block<Type, Channels>(params, shared_address(shared)).run();

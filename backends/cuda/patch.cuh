@@ -36,66 +36,100 @@ CS_DEVICE const uint16_t *find_pixel(const cs_conv3d &p, const cs_volume &source
   return p.replicate_padding || (h == row && w == column) ? chunk + h * source.row + w * source.column : nullptr;
 }
 
-// Loads channels one element at a time, which takes any strides and any alignment. With a warp's lanes
-// along W, the loads from planar tensors coalesce.
-template <int Groups> struct Gathered {
-  uint16_t elements[Groups * kGroup];
+// A pixel's chunk, loaded one element at a time, which takes any strides and any alignment. With a warp's
+// lanes along W, the loads from planar tensors coalesce.
+struct Gathered {
+  uint16_t elements[kGroups][kGroup];
 
   CS_DEVICE void load(const uint16_t *pixel, int64_t stride, int channels) {
-    const int present = pixel ? channels : 0;
+    const int near_bytes = static_cast<int>(stride) * 2, present = pixel ? channels : 0;
     CS_UNROLL
-    for (int i = 0; i < Groups * kGroup; i++) {
-      elements[i] = i < present ? __ldg(pixel) : 0;
-      // As plain C++ this becomes a table of 32 offsets, which the kernels have no registers for.
-      asm("mad.lo.s64 %0, %1, 2, %0;" : "+l"(pixel) : "l"(stride));
+    for (int g = 0; g < kGroups; g++) {
+      if (present >= (g + 1) * kGroup && near_bytes == stride * 2) {
+        CS_UNROLL
+        for (int i = 0; i < kGroup; i++)
+          elements[g][i] = __ldg(stepped(pixel, g * kGroup + i, near_bytes));
+      } else {
+        load_carefully(elements[g], pixel + g * kGroup * stride, stride, present - g * kGroup);
+      }
     }
   }
 
-  CS_DEVICE Quad group(int index) const {
+  CS_DEVICE Quad group(int g) const {
     Quad quad;
     CS_UNROLL
     for (int i = 0; i < 4; i++)
-      quad.word[i] = __byte_perm(elements[index * kGroup + 2 * i], elements[index * kGroup + 2 * i + 1], 0x5410);
+      quad.word[i] = __byte_perm(elements[g][2 * i], elements[g][2 * i + 1], 0x5410);
     return quad;
+  }
+
+private:
+  // One instruction. As plain C++ it becomes a table of 32 offsets, for which there are no registers.
+  static CS_DEVICE const uint16_t *stepped(const uint16_t *pointer, int count, int bytes) {
+    asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(pointer) : "r"(bytes), "r"(count));
+    return pointer;
+  }
+
+  static CS_DEVICE void load_carefully(uint16_t (&to)[kGroup], const uint16_t *from, int64_t stride, int count) {
+    CS_UNROLL
+    for (int i = 0; i < kGroup; i++)
+      to[i] = 0;
+    if (count <= 0)
+      return;
+    CS_UNROLL
+    for (int i = 0; i < kGroup; i++, from += stride)
+      if (i < count)
+        to[i] = __ldg(from);
   }
 };
 
-// The frame of cache_out that a tile writes from its patch of stream frame `t`, or -1. Several tiles load
-// each patch: the first output frame to read it has the duty, and its channel tiles take turns by chunk.
-CS_DEVICE int carry_frame(const cs_conv3d &p, const Origin &origin, int t, int chunk, int channel_tile,
-                          int channel_tiles) {
-  const bool duty = p.cache_out.data && t >= p.size.frame && origin.frame == max(t - 2, 0) &&
-                    origin.batch < p.size.batch && chunk % channel_tiles == channel_tile;
+// The frame of cache_out that a tile writes from its patches of stream frame `t`, or a negative number.
+// Several output frames read that frame, and the first of them has the duty.
+CS_DEVICE int carry_frame(const cs_conv3d &p, const Origin &origin, int t) {
+  const bool duty = p.cache_out.data && origin.frame == max(t - 2, 0) && origin.batch < p.size.batch;
   return duty ? t - static_cast<int>(p.size.frame) : -1;
 }
 
-// Copies the patch's own pixels to a frame of cache_out, or writes zeros in their place.
+// Copies the patch's own pixels to a frame of cache_out, or writes zeros in their place. Each thread walks
+// down a column with eight channels.
 template <int Threads, int Rows, int Columns>
 CS_DEVICE void save_carry(const cs_conv3d &p, cs_layout layout, const Patch<Rows, Columns> &patch,
                           const Origin &origin, int frame, int chunk, bool zeros, int thread) {
+  constexpr int kBatch = 4;
   const cs_volume &out = p.cache_out;
   uint16_t *corner = cs_at(&out, origin.batch, chunk * CS_CHUNK, frame, origin.row, origin.column);
-  const int rows = static_cast<int>(p.size.row) - origin.row;
-  const int columns = static_cast<int>(p.size.column) - origin.column;
-  const int channels = static_cast<int>(p.in_channels) - chunk * CS_CHUNK;
+  const int rows = min(static_cast<int>(p.size.row) - origin.row, Rows);
   const bool whole_groups = layout == CS_CHANNELS_LAST;
-#pragma unroll 2
-  for (int i = thread; i < Rows * Columns * kGroups; i += Threads) {
-    const int pixel = whole_groups ? i / kGroups : i % (Rows * Columns);
-    const int group = whole_groups ? i % kGroups : i / (Rows * Columns);
-    const int row = pixel / Columns, column = pixel % Columns, present = channels - group * kGroup;
-    if (row >= rows || column >= columns || present <= 0)
+#pragma unroll 1
+  for (int i = thread; i < Columns * kGroups; i += Threads) {
+    const int column = whole_groups ? i / kGroups : i % Columns, group = whole_groups ? i % kGroups : i / Columns;
+    const int channels = static_cast<int>(p.in_channels) - chunk * CS_CHUNK - group * kGroup;
+    if (origin.column + column >= static_cast<int>(p.size.column) || channels <= 0)
       continue;
-    const Quad quad = zeros ? Quad{} : load_shared(patch.address(row + 1, column + 1, group));
-    uint16_t *to = corner + row * out.row + column * out.column + group * kGroup * out.channel;
+    uint16_t *to = corner + column * out.column + group * kGroup * out.channel;
     if (whole_groups) {
-      *reinterpret_cast<Quad *>(to) = quad;
+#pragma unroll 1
+      for (int top = 0; top < rows; top += kBatch) {
+        Quad quads[kBatch];
+        CS_UNROLL
+        for (int row = 0; row < kBatch; row++)
+          quads[row] = zeros ? Quad{} : load_shared(patch.address(top + row + 1, column + 1, group));
+        CS_UNROLL
+        for (int row = 0; row < kBatch; row++, to += out.row)
+          if (top + row < rows)
+            *reinterpret_cast<Quad *>(to) = quads[row];
+      }
       continue;
     }
-    CS_UNROLL
-    for (int c = 0; c < kGroup; c++, to += out.channel)
-      if (c < present)
-        *to = static_cast<uint16_t>(quad.word[c / 2] >> c % 2 * 16);
+#pragma unroll 1
+    for (int row = 0; row < rows; row++, to += out.row) {
+      const Quad quad = zeros ? Quad{} : load_shared(patch.address(row + 1, column + 1, group));
+      uint16_t *element = to;
+      CS_UNROLL
+      for (int c = 0; c < kGroup; c++, element += out.channel)
+        if (c < channels)
+          *element = static_cast<uint16_t>(quad.word[c / 2] >> c % 2 * 16);
+    }
   }
 }
 

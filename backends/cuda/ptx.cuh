@@ -65,10 +65,17 @@ template <bool Transposed> CS_DEVICE Quad load_matrices(uint32_t address) {
   return q;
 }
 
-// Copies 16 bytes, or writes zeros without reading.
-CS_DEVICE void copy_async(uint32_t to, const void *from, bool present) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0)
-               : "memory");
+// Sixteen bytes.
+CS_DEVICE void copy_async(uint32_t to, const void *from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+// Through L1, which joins a thread's successive copies into whole sectors.
+CS_DEVICE void copy_async_or_zeros(uint32_t to, const void *from, bool present) {
+  if (present)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+  else
+    store_shared(to, {});
 }
 
 CS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

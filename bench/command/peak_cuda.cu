@@ -32,7 +32,7 @@ __global__ __launch_bounds__(kThreads) void wgmma_loop() {
     begin_products();
     CS_UNROLL
     for (int tap = 0; tap < kTaps; tap++)
-      wgmma<Bf16, kWidth>(sums, rows.at(kWidth + tap % 4 * 64, tap / 4 % 2), rows.at(tap, tap % 2));
+      wgmma<Bf16, kWidth>(sums, rows.at(kWidth + tap % 4 * 64, tap / 4 % 2), rows.at(tap, tap % 2), true);
     commit_products();
     wait_for_products<1>();
   }

@@ -82,17 +82,22 @@ public:
   CS_DEVICE Epilogue(const Params &p, Shared shared, int warp) : p(p), shared(shared), warp(warp) {}
 
   // Call shortly before write(). The residual's first pieces go to the buffers, and the rest to L2.
-  CS_DEVICE void prefetch(const Origin &tile) const {
-    if (!p.residual.mapped || lane_index() != 0)
-      return;
+  CS_DEVICE void prefetch(const Origin &tile) {
+    bias = load_bias(tile, 0);
+    if (p.residual.mapped && lane_index() == 0) {
     fetch_residual(tile, 0);
     for (int piece = kBuffers; piece < kPieces; piece++)
       prefetch_box(p.residual.map, corner(p.residual, tile, piece));
+    }
+    __syncwarp();
   }
 
-  CS_DEVICE void write(float (&sums)[Tile::kSums], const Origin &tile) {
+CS_DEVICE void write(float (&sums)[Tile::kSums], const Origin &tile) {
     CS_UNROLL
     for (int piece = 0; piece < kPieces; piece++) {
+      add_bias(sums, piece);
+      if (!Tile::kWeightsFirst && piece + 1 < kPieces)
+        bias = load_bias(tile, piece + 1);
       claim_buffer(tile, piece);
       if (p.conv.residual.data)
         in_layout(p.residual, [&](auto layout) { add_residual(layout, sums, tile, piece); });
@@ -111,6 +116,31 @@ private:
   const Shared shared;
   const int warp;
   uint32_t residual_parity = 0;
+  uint32_t bias = 0; // of this lane's channel of a piece, as it lies in memory
+
+  CS_DEVICE uint32_t load_bias(const Origin &tile, int piece) const {
+    const int channel = origin_of(tile, piece).channel + lane_index();
+    const int64_t index = channel * p.conv.bias_stride;
+    if (!p.conv.bias || channel >= static_cast<int>(p.conv.out_channels))
+      return 0;
+    return p.conv.bias_dtype == CONVSTEP_F32 ? static_cast<const uint32_t *>(p.conv.bias)[index]
+                                             : static_cast<const uint16_t *>(p.conv.bias)[index];
+  }
+
+  // Lane l's sum 4j + 2h + e is row l / 4 + 8h and column 8j + 2 (l % 4) + e of its warp's 16 rows.
+  CS_DEVICE void add_bias(float (&sums)[Tile::kSums], int piece) const {
+    using Layout = Piece<Tile, false>;
+    const float by_lane = p.conv.bias_dtype == CONVSTEP_F32 ? F32::widen(bias) : Type::widen(bias);
+    float values[Tile::kWeightsFirst ? 2 : kPieceChannels / 4];
+    CS_UNROLL
+    for (int i = 0; i < CS_COUNT(values); i++)
+      values[i] = __shfl_sync(kAllLanes, by_lane,
+                              Tile::kWeightsFirst ? 8 * i + lane_index() / 4 : i / 2 * 8 + lane_index() % 4 * 2 + i % 2);
+    CS_UNROLL
+    for (int i = 0; i < 8 * Layout::kQuads; i++)
+      sums[Layout::sum_index(piece, i / 8, i % 8)] +=
+          values[Tile::kWeightsFirst ? i / 2 % 2 : i / 8 / Tile::kBlocks * 4 + i / 4 % 2 * 2 + i % 2];
+  }
 
   template <class F> static CS_DEVICE void in_layout(const cs_port &port, F f) {
     if (port.planar)
@@ -212,6 +242,7 @@ private:
                            [](uint32_t from, uint16_t &element) { element = load_shared_element(from); });
     else if (lane_index() == 0)
       store_box(buffer(piece), p.y.map, Layout::corner(origin_of(tile, piece)));
+__syncwarp();
   }
 };
 

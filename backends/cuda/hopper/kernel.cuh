@@ -6,6 +6,9 @@
 //
 // Brackets are shared memory, and the copy engine moves everything into and out of it. For one time tap and
 // 32 channels a patch is loaded once, and its nine spatial taps are nine start addresses for wgmma.
+//
+// Every branch on the lane ends in __syncwarp(), even where nothing needs ordering. Without one, ptxas no
+// longer takes a warp's counters and descriptors for uniform, and keeps them in the sums' registers.
 #pragma once
 
 #include "../launch.cuh"
@@ -27,12 +30,11 @@ public:
     for (Work work; schedule.next(work);) {
       if (work.resumes)
         resume();
-      else
-        start_from_bias(work.origin.channel);
       if constexpr (Tile::kPairs) {
         run_pair(work);
       } else {
-        multiply(work.begin, work.end, work.origin, !work.parks);
+        int rest = work.begin;
+        multiply({split_off(rest, p.schedule.chunks), work.end - work.begin, 1}, work.resumes, work.origin, !work.parks);
         if (!work.parks)
           epilogue.write(sums, work.origin);
       }
@@ -50,41 +52,12 @@ private:
   Ring weights, patches;
   Epilogue<Tile, Type> epilogue;
   const int warp;
-  float sums[kSums];
+  float sums[kSums]; // a tile's first product overwrites them
   uint32_t stash[kStashed + 1]; // a pair's other accumulator, in bf16
 
-  // Thread t's sum 4j + 2h + e is row t / 4 + 8h and column 8j + 2 (t % 4) + e of its warp's 16 rows.
-  CS_DEVICE void start_from_bias(int first) {
-    const cs_conv3d &c = p.conv;
-    const auto bias = [&](int channel) {
-      return c.bias && channel < c.out_channels ? load_parameter<Type>(c.bias, c.bias_dtype, channel * c.bias_stride)
-                                                : 0.0F;
-    };
-    if constexpr (Tile::kWeightsFirst) {
-      const int channel = first + Tile::group_channel(warp / 4) + warp % 4 * 16 + lane_index() / 4;
-      const float upper = bias(channel), lower = bias(channel + 8);
-      CS_UNROLL
-      for (int i = 0; i < kSums; i++)
-        sums[i] = i & 2 ? lower : upper;
-    } else {
-      float by_lane[(Tile::kChannels + kWarp - 1) / kWarp];
-      CS_UNROLL
-      for (int i = 0; i < CS_COUNT(by_lane); i++)
-        by_lane[i] = bias(first + i * kWarp + lane_index());
-      CS_UNROLL
-      for (int i = 0; i < Tile::kChannels / 4; i++) {
-        const int j = i / 2, e = i % 2;
-        const float value = __shfl_sync(kAllLanes, by_lane[j / 4], j % 4 * 8 + lane_index() % 4 * 2 + e);
-        CS_UNROLL
-        for (int block = 0; block < Tile::kBlocks; block++)
-          sums[block * Tile::kWidth / 2 + 4 * j + e] = sums[block * Tile::kWidth / 2 + 4 * j + 2 + e] = value;
-      }
-    }
-  }
-
   // The three taps of a filter row, as one group of products.
-  template <int Halves> CS_DEVICE void issue(const Operand &filters, const Operand &pixels, int row_tap) {
-    const typename Tile::Patch order = Tile::patch(p, 0);
+  template <int Halves> CS_DEVICE void issue(const Operand &filters, const Operand &pixels, int row_tap, bool adds) {
+    const typename Tile::Patch order = Tile::patch(0, p.line_pixels);
     begin_products();
     CS_UNROLL
     for (int i = 0; i < 3 * Halves; i++) {
@@ -94,7 +67,7 @@ private:
         const uint64_t w = filters.at(column_tap * Tile::kChannels, half);
         const uint64_t x = pixels.at(row_tap * order.row_step + (column_tap + 8 * block) * order.column_step, half);
         wgmma<Type, Tile::kWidth>(sums + block * Tile::kWidth / 2, Tile::kWeightsFirst ? w : x,
-                                  Tile::kWeightsFirst ? x : w);
+                                  Tile::kWeightsFirst ? x : w, adds || i > 0);
       }
     }
     commit_products();
@@ -102,25 +75,22 @@ private:
 
   // Weights may have come from the other block of the cluster, so both hear that they have been read.
   CS_DEVICE void release(Barrier weights_read, Barrier patch_read, bool patch_too) const {
-    if (lane_index() < p.schedule.cluster_size)
-      weights_read.arrive_in_block(lane_index());
-    if (patch_too && lane_index() == 0)
-      patch_read.arrive();
+    weights_read.arrive_in_block_if(lane_index() < p.schedule.cluster_size, lane_index());
+    patch_read.arrive_if(patch_too && lane_index() == 0);
   }
 
-  // The main loop. One filter row's products stay in flight, so each slot is released a row late.
-  CS_DEVICE void multiply(int begin, int end, const Origin &output, bool completes) {
-    if (begin >= end)
-      return;
-    const typename Tile::Patch order = Tile::patch(p, 0);
+// The main loop. One filter row's products stay in flight, so each slot is released a row late.
+  CS_DEVICE void multiply(Chunks chunks, bool continues, const Origin &output, bool completes) {
+    const typename Tile::Patch order = Tile::patch(0, p.line_pixels);
     const int group = warp / 4;
     const int first_pixel = Tile::group_row(group) * order.row_step + Tile::group_column(group) * order.column_step;
     Barrier weights_read = {}, patch_read = {};
     pin(sums);
-    for (int step = begin, chunk = begin % p.schedule.chunks; step < end; step++) {
-      if (completes && step == end - 1)
+bool first = true;
+    do {
+      if (completes && chunks.left == 1)
         epilogue.prefetch(output);
-      const bool both_halves = halves_of(p, chunk) == 2;
+      const bool both_halves = halves_of(p, chunks.next) == 2;
       patches.wait_full();
       const Operand pixels(patches.data() + first_pixel * CS_CHUNK_BYTES,
                            Tile::kWeightsFirst ? order.column_step : order.row_step);
@@ -128,20 +98,22 @@ private:
       for (int row_tap = 0; row_tap < 3; row_tap++) {
         weights.wait_full();
         const Operand filters(weights.data() + Tile::group_channel(group) * CS_CHUNK_BYTES, 8);
+        const bool in_flight = row_tap > 0 || !first;
         if (both_halves)
-          issue<2>(filters, pixels, row_tap);
+          issue<2>(filters, pixels, row_tap, in_flight || continues);
         else
-          issue<1>(filters, pixels, row_tap);
+          issue<1>(filters, pixels, row_tap, in_flight || continues);
         wait_for_products<1>();
-        if (row_tap > 0 || step > begin)
+        if (in_flight)
           release(weights_read, patch_read, row_tap == 0);
         weights_read = weights.empty();
         weights.advance();
       }
       patch_read = patches.empty();
       patches.advance();
-      chunk = chunk + 1 == p.schedule.chunks ? 0 : chunk + 1;
-    }
+      chunks.next = !Tile::kPairs && chunks.next + 1 == p.schedule.chunks.value ? 0 : chunks.next + chunks.direction;
+      first = false;
+    } while (--chunks.left > 0);
     wait_for_products<0>();
     pin(sums);
     release(weights_read, patch_read, true);
@@ -149,21 +121,19 @@ private:
 
   // See Pass. The sums become m1, then m2, y0 and y1, while the stash holds m1 and then m1 - m2.
   CS_DEVICE void run_pair(const Work &work) {
-    for (int step = work.begin; step < work.end;) {
-      const int pass = step / p.schedule.chunks, pass_end = (pass + 1) * p.schedule.chunks;
+    const int all = p.schedule.chunks.value;
+#pragma unroll 1
+    for (int pass = quotient(work.begin, p.schedule.chunks); pass * all < work.end; pass++) {
+      const bool completes = (pass + 1) * all <= work.end;
       Origin output = work.origin;
       output.frame += pass == 3;
-      multiply(step, min(pass_end, work.end), output, pass >= 2 && pass_end <= work.end);
-      if (pass_end > work.end)
+      multiply(Chunks::of<true>(p, work, pass), pass >= 2 || pass * all < work.begin, output, completes && pass >= 2);
+      if (!completes)
         return;
-      step = pass_end;
       if (pass >= 2)
         epilogue.write(sums, output);
       if (pass == 0)
-        each_pair([](float &low, float &high, uint32_t &kept) {
-          kept = Bf16::round_pair(low, high);
-          low = high = 0;
-        });
+        each_pair([](float &low, float &high, uint32_t &kept) { kept = Bf16::round_pair(low, high); });
       else if (pass == 1)
         each_pair([](float &low, float &high, uint32_t &kept) {
           const float m1_low = Bf16::widen(kept), m1_high = Bf16::widen_high(kept);
@@ -171,7 +141,7 @@ private:
           low += m1_low;
           high += m1_high;
         });
-      else
+      else if (pass == 2)
         each_pair([](float &low, float &high, uint32_t &kept) {
           low = Bf16::widen(kept);
           high = Bf16::widen_high(kept);
@@ -200,6 +170,7 @@ private:
     __syncwarp();
     if (lane_index() == 0)
       raise_flag(p.flags + blockIdx.x * CS_MATH_WARPS + warp);
+ __syncwarp();
   }
 
   // Lowers the flag again, for a launch that follows on the same workspace.
@@ -208,6 +179,7 @@ private:
     unsigned *flag = p.flags + block * CS_MATH_WARPS + warp;
     const uint4 *from = parked(block);
     wait_for_flag(flag);
+__syncwarp();
     CS_UNROLL
     for (int i = 0; i < kSums; i += 4, from += kWarp) {
       const float4 v = __ldcg(reinterpret_cast<const float4 *>(from));
@@ -221,6 +193,7 @@ private:
     __syncwarp();
     if (lane_index() == 0)
       *flag = 0;
+ __syncwarp();
   }
 };
 
@@ -239,12 +212,14 @@ __global__ __launch_bounds__(kBlockThreads, 1) void conv3d_hopper(const __grid_c
     for (int i = 0; i < CS_MATH_WARPS; i++)
       shared.residual(i).init(1);
     fence_async_proxy();
+    prefetch_map(p.weight_map);
   }
+  __syncthreads();
   sync_cluster();
   wait_for_earlier_kernels();
 
   // 168 registers a thread at launch; the loading warpgroup gives up what the sums need.
-  constexpr int kMathRegisters = Tile::kSums > 128 || Tile::kPairs ? 224 : 208;
+  constexpr int kMathRegisters = Tile::kSums > 128 || Tile::kPairs ? 216 : 208;
   if (warp < CS_MATH_WARPS) {
     grow_registers<kMathRegisters>();
     MathWarp<Tile, Type>(p, shared, warp).run();
@@ -272,7 +247,7 @@ void launch_if_tile(const cs_tile &tile, const Params &p, cs_queue queue, cudaEr
   const cs_schedule &s = p.schedule;
   if (tile.channels == Channels && tile.rows == Rows && tile.columns == Columns)
     result = launch(conv3d_hopper<Tile<Channels, Rows, Columns, Pairs>, Type>, p,
-                    {s.clusters * s.cluster_size, kBlockThreads, p.shared_bytes, s.cluster_size}, queue);
+                    {s.clusters.value * s.cluster_size, kBlockThreads, p.shared_bytes, s.cluster_size}, queue);
 }
 
 // Each of the three families has a source file of its own, so that they compile side by side.

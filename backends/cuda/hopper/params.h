@@ -78,6 +78,16 @@ typedef enum cs_loader {
   CS_LOAD_GATHER    /* it cannot describe a source: three warps load element by element */
 } cs_loader;
 
+/* A planar box's line has a margin on each side, and an odd number of 16-byte pieces, so that eight lines
+ * share no bank. */
+CS_CONSTEXPR int cs_box_columns(cs_tile tile) { return (tile.columns + 2 * CS_BOX_MARGIN) | 8; }
+
+/* Division by multiplying: n / value = (n + the high word of n * multiplier) >> shift, for n < 2^31. */
+typedef struct cs_divisor {
+  int value;
+  uint32_t multiplier, shift;
+} cs_divisor;
+
 /* Slots in shared memory. */
 typedef struct cs_ring {
   int offset, slot_bytes, depth;
@@ -94,12 +104,13 @@ typedef struct cs_port {
  * last round is never part-filled: a cluster starts a tile, parks its sums, and the next one resumes. The
  * order of summation stays the same, and so do the bits. */
 typedef struct cs_schedule {
-  int cluster_size, clusters;
-  int first_frame, frame_tiles; /* of pairs, for such a tile */
-  int row_tiles, column_tiles, pixel_tiles, channel_tiles;
-  int band; /* channel tiles that are worked on together: their weights fit in L2 */
+  int cluster_size, first_frame;
   int tiles, whole_rounds, shared_tiles;
-  int chunks, first_step, end_step; /* a step is one chunk of one pass over the input channels */
+  int first_step; /* a step is one chunk of one pass; those before this see absent frames in every tile */
+  cs_divisor clusters, chunks, steps;
+  cs_divisor channel_tiles, frame_tiles, row_tiles, column_tiles;
+  cs_divisor pixel_tiles; /* in clusters */
+  cs_divisor band;        /* channel tiles that are worked on together: their weights fit in L2 */
 } cs_schedule;
 
 typedef struct cs_hopper_params {

@@ -20,8 +20,8 @@ template <int Channels, int Rows, int Columns, bool Pairs> struct Tile {
 
   using Patch = convstep::Patch<Rows, Columns>;
 
-  static CS_DEVICE Patch patch(const Params &p, uint32_t base) {
-    return kWeightsFirst ? Patch{base, 1, p.line_pixels} : Patch{base, Columns + 2, 1};
+  static CS_DEVICE Patch patch(uint32_t base, int line_pixels) {
+    return kWeightsFirst ? Patch{base, 1, line_pixels} : Patch{base, Columns + 2, 1};
   }
 
   // Where a warpgroup's part starts within the tile.
@@ -57,6 +57,18 @@ template <bool Pairs> CS_DEVICE Pass pass_at(int index) {
   }
 }
 
+// Leaves the quotient in `number`, and returns the remainder.
+CS_DEVICE int split_off(int &number, const cs_divisor &divisor) {
+  const int whole = number;
+  number = (whole + __umulhi(whole, divisor.multiplier)) >> divisor.shift;
+  return whole - number * divisor.value;
+}
+
+CS_DEVICE int quotient(int number, const cs_divisor &divisor) {
+  split_off(number, divisor);
+  return number;
+}
+
 // The steps [begin, end) of one tile.
 struct Work {
   Origin origin;
@@ -70,24 +82,27 @@ public:
 
   // A cluster takes its share backwards. So it parks first and resumes last, and hardly ever waits.
   CS_DEVICE bool next(Work &work) {
-    const int cluster = blockIdx.x / s.cluster_size, steps = s.end_step - s.first_step;
-    int tile = round * s.clusters + cluster, begin = 0, end = steps;
-    if (round >= s.whole_rounds) {
-      const int low = cluster * s.shared_tiles * steps / s.clusters;
-      const int high = (cluster + 1) * s.shared_tiles * steps / s.clusters;
-      const int shared = (high - 1) / steps - (round - s.whole_rounds);
-      tile = s.whole_rounds * s.clusters + shared;
-      begin = max(low - shared * steps, 0);
-      end = min(high - shared * steps, steps);
-    }
-    round++;
-    if (tile >= s.tiles || begin >= end)
-      return false;
-    work.origin = locate(tile);
-    work.begin = max(s.first_step + begin, (cs_absent_frames(p.conv.history) - work.origin.frame) * s.chunks);
-    work.end = s.first_step + end;
-    work.resumes = begin > 0;
-    work.parks = end < steps;
+    const int cluster = blockIdx.x >> (s.cluster_size - 1), steps = s.steps.value;
+    do {
+      int tile = round * s.clusters.value + cluster, begin = 0, end = steps;
+      if (round >= s.whole_rounds) {
+        const int low = quotient(cluster * s.shared_tiles * steps, s.clusters);
+        const int high = quotient((cluster + 1) * s.shared_tiles * steps, s.clusters);
+        const int shared = quotient(high + steps - 1, s.steps) - 1 - (round - s.whole_rounds);
+        tile = s.whole_rounds * s.clusters.value + shared;
+        begin = max(low - shared * steps, 0);
+        end = min(high - shared * steps, steps);
+      }
+      round++;
+      if (tile >= s.tiles || begin >= end)
+        return false;
+      work.origin = locate(tile);
+      const int first_live = max(cs_absent_frames(p.conv.history) - work.origin.frame, 0) * s.chunks.value;
+      work.begin = max(s.first_step + begin, first_live);
+      work.end = s.first_step + end;
+      work.resumes = work.begin > first_live;
+      work.parks = end < steps;
+    } while (work.begin >= work.end);
     return true;
   }
 
@@ -98,37 +113,44 @@ private:
 
   // Tiles that read the same pixels are neighbours. The blocks of a cluster differ only in their pixels;
   // an odd one out lies past the last batch, where nothing is read or written.
-  CS_DEVICE Origin locate(unsigned rest) const {
-    const auto take = [&](unsigned count) {
-      const int digit = rest % count;
-      rest /= count;
-      return digit;
-    };
+  CS_DEVICE Origin locate(int rest) const {
     Origin origin;
-    origin.frame = s.first_frame + take(s.frame_tiles) * (Tile::kPairs ? 2 : 1);
-    const int in_band = take(s.band), pixels = take(s.pixel_tiles);
-    origin.channel = (rest * s.band + in_band) * Tile::kChannels;
-    rest = pixels * s.cluster_size + blockIdx.x % s.cluster_size;
-    origin.column = take(s.column_tiles) * Tile::kColumns;
-    origin.row = take(s.row_tiles) * Tile::kRows;
+    origin.frame = s.first_frame + split_off(rest, s.frame_tiles) * (Tile::kPairs ? 2 : 1);
+    const int in_band = split_off(rest, s.band), pixels = split_off(rest, s.pixel_tiles);
+    origin.channel = (rest * s.band.value + in_band) * Tile::kChannels;
+    rest = pixels * s.cluster_size + (blockIdx.x & (s.cluster_size - 1));
+    origin.column = split_off(rest, s.column_tiles) * Tile::kColumns;
+    origin.row = split_off(rest, s.row_tiles) * Tile::kRows;
     origin.batch = rest;
     return origin;
   }
 };
 
-// Calls visit(origin, pass index, chunk) for each step of this block, in order.
-template <class Tile, class Visit> CS_DEVICE void for_each_step(const Params &p, Visit visit) {
-  Schedule<Tile> schedule(p);
-  for (Work work; schedule.next(work);) {
-    int pass = work.begin / p.schedule.chunks, chunk = work.begin % p.schedule.chunks;
-    for (int step = work.begin; step < work.end; step++) {
-      visit(work.origin, pass, chunk);
-      if (++chunk == p.schedule.chunks) {
-        chunk = 0;
-        pass++;
-      }
-    }
+// The chunks of one pass that a piece of work covers. A pair's passes share frames, so every other one
+// runs backwards, and starts with what L2 has seen last.
+struct Chunks {
+  int next, left, direction;
+
+  template <bool Pairs> static CS_DEVICE Chunks of(const Params &p, const Work &work, int pass) {
+    const int all = p.schedule.chunks.value, first = max(work.begin - pass * all, 0);
+    const bool backwards = Pairs && pass % 2;
+    return {backwards ? all - 1 - first : first, min(work.end - pass * all, all) - first, backwards ? -1 : 1};
   }
+
+  template <class Visit> CS_DEVICE void each(Visit visit) {
+#pragma unroll 1
+    for (; left > 0; left--, next += direction)
+      visit(next);
+  }
+};
+
+// Calls visit(origin, pass, chunks) for each pass of this block, in order.
+template <class Tile, class Visit> CS_DEVICE void for_each_pass(const Params &p, Visit visit) {
+  Schedule<Tile> schedule(p);
+  for (Work work; schedule.next(work);)
+#pragma unroll 1
+    for (int pass = quotient(work.begin, p.schedule.chunks); pass * p.schedule.chunks.value < work.end; pass++)
+      visit(work.origin, pass_at<Tile::kPairs>(pass), Chunks::of<Tile::kPairs>(p, work, pass));
 }
 
 // 1 where the last chunk holds no more than 16 channels, else 2.
@@ -188,8 +210,7 @@ CS_DEVICE int lane_index() { return threadIdx.x % kWarp; }
 // One arrival for the whole warp.
 CS_DEVICE void arrive_together(Barrier barrier) {
   __syncwarp();
-  if (lane_index() == 0)
-    barrier.arrive();
+  barrier.arrive_if(lane_index() == 0);
 }
 
 } // namespace convstep

@@ -42,7 +42,7 @@ static int patch_pixels(const cs_hopper_params *k, cs_tile tile) {
 }
 
 static int box_bytes(const cs_hopper_params *k, cs_tile tile) {
-  const int pixels = writes_across_columns(k) ? (tile.rows + 2) * (tile.columns + 2 * CS_BOX_MARGIN) : patch_pixels(k, tile);
+  const int pixels = writes_across_columns(k) ? (tile.rows + 2) * cs_box_columns(tile) : patch_pixels(k, tile);
   return pixels * CS_BOX_CHANNELS * 2;
 }
 
@@ -112,37 +112,48 @@ static int choose_band(const cs_conv3d *p, cs_tile tile, int channel_tiles) {
   return band;
 }
 
+static cs_divisor divisor(int64_t value) {
+  const uint32_t shift = value > 1 ? 64 - (uint32_t)__builtin_clzll((uint64_t)value - 1) : 0;
+  return (cs_divisor){(int)value, (uint32_t)((((INT64_C(1) << shift) - value) << 32) / value + 1), shift};
+}
+
 /* Fills in the schedule for `frames` frames from `first_frame` on, and returns its cycles. */
 static double schedule(const cs_device *device, cs_tile tile, int first_frame, int frames, cs_hopper_params *k) {
   const cs_conv3d *p = &k->conv;
-  cs_schedule *s = &k->schedule;
-  *s = (cs_schedule){.first_frame = first_frame,
-                     .frame_tiles = tile.pairs ? frames / 2 : frames,
-                     .row_tiles = (int)cs_ceil_div(p->size.row, tile.rows),
-                     .column_tiles = (int)cs_ceil_div(p->size.column, tile.columns),
-                     .channel_tiles = (int)cs_ceil_div(p->out_channels, tile.channels),
-                     .chunks = (int)cs_ceil_div(p->in_channels, CS_CHUNK)};
-  const int64_t pixel_tiles = p->size.batch * s->row_tiles * s->column_tiles;
-  const int64_t alike = (int64_t)s->frame_tiles * s->channel_tiles;
-  if (pixel_tiles * alike > INT_MAX / 2)
+  const int64_t rows = cs_ceil_div(p->size.row, tile.rows), columns = cs_ceil_div(p->size.column, tile.columns);
+  const int64_t pixel_tiles = p->size.batch * rows * columns, frame_tiles = tile.pairs ? frames / 2 : frames;
+  const int channel_tiles = (int)cs_ceil_div(p->out_channels, tile.channels);
+  const int chunks = (int)cs_ceil_div(p->in_channels, CS_CHUNK);
+  const int first_step = chunks * (int)cs_max(cs_absent_frames(p->history) - (first_frame + frames - 1), 0);
+  if (pixel_tiles * frame_tiles * channel_tiles > INT_MAX / 2)
     return INFINITY;
   /* Sharing weights is worth a few percent, so not a tile that is only there to make up a pair. */
-  s->cluster_size = (pixel_tiles % 2 == 0 || pixel_tiles > 64) && tile.channels > 16 ? knob("K_CLUSTER", 2) : 1;
-  s->pixel_tiles = (int)cs_ceil_div(pixel_tiles, s->cluster_size);
-  s->tiles = (int)(s->pixel_tiles * alike);
-  s->clusters = (int)cs_min(s->tiles, device->processors / s->cluster_size);
-  s->band = choose_band(p, tile, s->channel_tiles);
-  s->first_step = s->chunks * (int)cs_max(cs_absent_frames(p->history) - (first_frame + frames - 1), 0);
-  s->end_step = s->chunks * (tile.pairs ? 4 : 3);
+  const int cluster_size = (pixel_tiles % 2 == 0 || pixel_tiles > 64) && tile.channels > 16 ? knob("K_CLUSTER", 2) : 1;
+  const int tiles = (int)(cs_ceil_div(pixel_tiles, cluster_size) * frame_tiles * channel_tiles);
+  const int clusters = (int)cs_min(tiles, device->processors / cluster_size);
+  cs_schedule *s = &k->schedule;
+  *s = (cs_schedule){.cluster_size = cluster_size,
+                     .first_frame = first_frame,
+                     .channel_tiles = divisor(channel_tiles),
+                     .tiles = tiles,
+                     .whole_rounds = (int)cs_ceil_div(tiles, clusters),
+                     .first_step = first_step,
+                     .clusters = divisor(clusters),
+                     .chunks = divisor(chunks),
+                     .steps = divisor(chunks * (tile.pairs ? 4 : 3) - first_step),
+                     .frame_tiles = divisor(frame_tiles),
+                     .row_tiles = divisor(rows),
+                     .column_tiles = divisor(columns),
+                     .pixel_tiles = divisor(cs_ceil_div(pixel_tiles, cluster_size)),
+                     .band = divisor(choose_band(p, tile, channel_tiles))};
 
-  const double filled = (double)cs_round_up(p->in_channels, CS_BOX_CHANNELS) / (s->chunks * CS_CHUNK);
-  const double each = (s->end_step - s->first_step) * filled * step_cycles(k, tile) + epilogue_cycles(k, tile);
-  s->whole_rounds = (int)cs_ceil_div(s->tiles, s->clusters);
-  const double in_rounds = each * s->whole_rounds, shared_out = each * s->tiles / s->clusters + knob("K_HANDOVER", (int)HANDOVER);
+  const double filled = (double)cs_round_up(p->in_channels, CS_BOX_CHANNELS) / (chunks * CS_CHUNK);
+  const double each = s->steps.value * filled * step_cycles(k, tile) + epilogue_cycles(k, tile);
+  const double in_rounds = each * s->whole_rounds, shared_out = each * tiles / clusters + knob("K_HANDOVER", (int)HANDOVER);
   if (in_rounds <= shared_out)
     return in_rounds;
-  s->whole_rounds = s->tiles / s->clusters - 1;
-  s->shared_tiles = s->tiles - s->whole_rounds * s->clusters;
+  s->whole_rounds = tiles / clusters - 1;
+  s->shared_tiles = tiles - s->whole_rounds * clusters;
   return shared_out;
 }
 

@@ -14,19 +14,22 @@ struct Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
   }
 
-  CS_DEVICE void arrive() const {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
-  }
-
-  CS_DEVICE void arrive_in_block(int rank) const {
-    asm volatile("{\n\t.reg .b32 remote;\n\t"
-                 "mapa.shared::cluster.u32 remote, %0, %1;\n\t"
-                 "mbarrier.arrive.shared::cluster.b64 _, [remote];\n\t}" ::"r"(address),
-                 "r"(rank)
+  CS_DEVICE void arrive_if(bool condition) const {
+    asm volatile("{\n\t.reg .pred p;\n\tsetp.ne.b32 p, %1, 0;\n\t"
+                 "@p mbarrier.arrive.shared::cta.b64 _, [%0];\n\t}" ::"r"(address),
+                 "r"(int{condition})
                  : "memory");
   }
 
-  CS_DEVICE void arrive_expecting(int bytes) const {
+  CS_DEVICE void arrive_in_block_if(bool condition, int rank) const {
+    asm volatile("{\n\t.reg .pred p;\n\t.reg .b32 remote;\n\tsetp.ne.b32 p, %1, 0;\n\t"
+                 "@p mapa.shared::cluster.u32 remote, %0, %2;\n\t"
+                 "@p mbarrier.arrive.shared::cluster.b64 _, [remote];\n\t}" ::"r"(address),
+                 "r"(int{condition}), "r"(rank)
+                 : "memory");
+  }
+
+CS_DEVICE void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
 
@@ -43,9 +46,15 @@ struct Barrier {
 // Makes this thread's writes to shared memory visible to the copy engine and the tensor cores.
 CS_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Orders nothing but the barriers' initialisation, which spares it a wait for all of memory.
 CS_DEVICE void sync_cluster() {
-  asm volatile("barrier.cluster.arrive;\n\tbarrier.cluster.wait;" ::: "memory");
+  asm volatile("fence.mbarrier_init.release.cluster;\n\t"
+               "barrier.cluster.arrive.relaxed;\n\t"
+               "barrier.cluster.wait;" ::
+                   : "memory");
 }
+
+CS_DEVICE void prefetch_map(const CUtensorMap &map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 template <int Id, int Threads> CS_DEVICE void sync_threads() {
   asm volatile("bar.sync %0, %1;" ::"n"(Id), "n"(Threads) : "memory");

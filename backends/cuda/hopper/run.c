@@ -56,7 +56,7 @@ static bool map_source(const cs_device *device, const cs_tile *tile, cs_hopper_p
   const cs_box size = cs_source_size(&k->conv, source);
   if (size.frame == 0 || k->loader == CS_LOAD_GATHER)
     return true;
-  box_shape box = {CS_BOX_CHANNELS, tile->rows + 2, tile->columns + 2 * CS_BOX_MARGIN, BY_COLUMN_CHANNEL, false};
+  box_shape box = {CS_BOX_CHANNELS, tile->rows + 2, cs_box_columns(*tile), BY_COLUMN_CHANNEL, false};
   if (k->source_layouts[source] == CS_CHANNELS_LAST)
     box = (box_shape){k->loader == CS_LOAD_IN_PLACE ? CS_CHUNK : CS_BOX_CHANNELS,
                       tile->weights_first ? k->line_pixels : tile->rows + 2, tile->columns + 2,
@@ -80,7 +80,7 @@ static cudaError_t launch(cs_launch_plan *plan, const cs_filters *f, cs_queue qu
   const dimension filters[] = {{CS_CHUNK, 1, CS_CHUNK},
                                {k->conv.out_channels, f->out_channel, tile->channels},
                                {9, f->tap, 3},
-                               {k->schedule.chunks, f->chunk, 1},
+                               {k->schedule.chunks.value, f->chunk, 1},
                                {tile->pairs ? CS_FAST_SETS : CS_DIRECT_SETS, f->set, 1}};
   if (!encode(queue.device, f->data, filters, true, &k->weight_map) || !map_source(queue.device, tile, k, CS_CACHE) ||
       !map_source(queue.device, tile, k, CS_X) || !map_port(queue.device, tile, &k->conv, &k->conv.y, &k->y) ||
@@ -102,7 +102,7 @@ static workspace_layout lay_out(const cs_conv3d *p, const cs_hopper_plan *plan) 
   for (int i = 0; i < plan->launch_count; i++) {
     const cs_schedule *s = &plan->launches[i].params.schedule;
     if (s->shared_tiles)
-      w.flag_count = (int)cs_max(w.flag_count, (int64_t)s->clusters * s->cluster_size * CS_MATH_WARPS);
+      w.flag_count = (int)cs_max(w.flag_count, (int64_t)s->clusters.value * s->cluster_size * CS_MATH_WARPS);
   }
   w.flags = cs_filters_bytes(&p->weight, w.sets);
   w.parked = w.flags + (size_t)cs_round_up(w.flag_count * (int64_t)sizeof(unsigned), CS_ALIGNMENT);

@@ -34,36 +34,37 @@ template <int Count> CS_DEVICE void pin(float (&sums)[Count]) {
     asm volatile("" : "+f"(sums[i])::"memory");
 }
 
-// sums (64 x N) += a (64 x 16) * b (N x 16)^T
-template <class Type, int N> CS_DEVICE void wgmma(float *sums, uint64_t a, uint64_t b);
+// sums (64 x N) = a (64 x 16) * b (N x 16)^T, plus the sums so far if `adds`
+template <class Type, int N> CS_DEVICE void wgmma(float *sums, uint64_t a, uint64_t b, int adds);
 
-// Inline assembly needs its operands spelled out: %0 and %1 are the descriptors, and the sums follow.
-#define CS_SUMS_16(F, G) F(2, 3, 4, 5, 6, 7, 8, 9)
-#define CS_SUMS_32(F, G) CS_SUMS_16(F, G) G(10, 11, 12, 13, 14, 15, 16, 17)
-#define CS_SUMS_48(F, G) CS_SUMS_32(F, G) G(18, 19, 20, 21, 22, 23, 24, 25)
-#define CS_SUMS_64(F, G) CS_SUMS_48(F, G) G(26, 27, 28, 29, 30, 31, 32, 33)
-#define CS_SUMS_80(F, G) CS_SUMS_64(F, G) G(34, 35, 36, 37, 38, 39, 40, 41)
-#define CS_SUMS_96(F, G) CS_SUMS_80(F, G) G(42, 43, 44, 45, 46, 47, 48, 49)
-#define CS_SUMS_112(F, G) CS_SUMS_96(F, G) G(50, 51, 52, 53, 54, 55, 56, 57)
-#define CS_SUMS_128(F, G) CS_SUMS_112(F, G) G(58, 59, 60, 61, 62, 63, 64, 65)
-#define CS_SUMS_144(F, G) CS_SUMS_128(F, G) G(66, 67, 68, 69, 70, 71, 72, 73)
-#define CS_SUMS_160(F, G) CS_SUMS_144(F, G) G(74, 75, 76, 77, 78, 79, 80, 81)
-#define CS_SUMS_176(F, G) CS_SUMS_160(F, G) G(82, 83, 84, 85, 86, 87, 88, 89)
-#define CS_SUMS_192(F, G) CS_SUMS_176(F, G) G(90, 91, 92, 93, 94, 95, 96, 97)
-#define CS_SUMS_208(F, G) CS_SUMS_192(F, G) G(98, 99, 100, 101, 102, 103, 104, 105)
-#define CS_SUMS_224(F, G) CS_SUMS_208(F, G) G(106, 107, 108, 109, 110, 111, 112, 113)
-#define CS_SUMS_240(F, G) CS_SUMS_224(F, G) G(114, 115, 116, 117, 118, 119, 120, 121)
-#define CS_SUMS_256(F, G) CS_SUMS_240(F, G) G(122, 123, 124, 125, 126, 127, 128, 129)
+// Inline assembly needs its operands spelled out: %0 to %2 are a, b and adds, and the sums follow.
+#define CS_SUMS_16(F, G) F(3, 4, 5, 6, 7, 8, 9, 10)
+#define CS_SUMS_32(F, G) CS_SUMS_16(F, G) G(11, 12, 13, 14, 15, 16, 17, 18)
+#define CS_SUMS_48(F, G) CS_SUMS_32(F, G) G(19, 20, 21, 22, 23, 24, 25, 26)
+#define CS_SUMS_64(F, G) CS_SUMS_48(F, G) G(27, 28, 29, 30, 31, 32, 33, 34)
+#define CS_SUMS_80(F, G) CS_SUMS_64(F, G) G(35, 36, 37, 38, 39, 40, 41, 42)
+#define CS_SUMS_96(F, G) CS_SUMS_80(F, G) G(43, 44, 45, 46, 47, 48, 49, 50)
+#define CS_SUMS_112(F, G) CS_SUMS_96(F, G) G(51, 52, 53, 54, 55, 56, 57, 58)
+#define CS_SUMS_128(F, G) CS_SUMS_112(F, G) G(59, 60, 61, 62, 63, 64, 65, 66)
+#define CS_SUMS_144(F, G) CS_SUMS_128(F, G) G(67, 68, 69, 70, 71, 72, 73, 74)
+#define CS_SUMS_160(F, G) CS_SUMS_144(F, G) G(75, 76, 77, 78, 79, 80, 81, 82)
+#define CS_SUMS_176(F, G) CS_SUMS_160(F, G) G(83, 84, 85, 86, 87, 88, 89, 90)
+#define CS_SUMS_192(F, G) CS_SUMS_176(F, G) G(91, 92, 93, 94, 95, 96, 97, 98)
+#define CS_SUMS_208(F, G) CS_SUMS_192(F, G) G(99, 100, 101, 102, 103, 104, 105, 106)
+#define CS_SUMS_224(F, G) CS_SUMS_208(F, G) G(107, 108, 109, 110, 111, 112, 113, 114)
+#define CS_SUMS_240(F, G) CS_SUMS_224(F, G) G(115, 116, 117, 118, 119, 120, 121, 122)
+#define CS_SUMS_256(F, G) CS_SUMS_240(F, G) G(123, 124, 125, 126, 127, 128, 129, 130)
 #define CS_FIRST_NAMES(a, b, c, d, e, f, g, h) "%" #a ",%" #b ",%" #c ",%" #d ",%" #e ",%" #f ",%" #g ",%" #h
 #define CS_NEXT_NAMES(...) "," CS_FIRST_NAMES(__VA_ARGS__)
-#define CS_SUM(operand) , "+f"(sums[(operand)-2])
+#define CS_SUM(operand) , "+f"(sums[(operand)-3])
 #define CS_OPERANDS(a, b, c, d, e, f, g, h) CS_SUM(a) CS_SUM(b) CS_SUM(c) CS_SUM(d) CS_SUM(e) CS_SUM(f) CS_SUM(g) CS_SUM(h)
 
 #define CS_DEFINE_WGMMA(Type, type, N)                                                                       \
-  template <> CS_DEVICE void wgmma<Type, N>(float *sums, uint64_t a, uint64_t b) {                           \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type "." type                             \
-                 " {" CS_SUMS_##N(CS_FIRST_NAMES, CS_NEXT_NAMES) "}, %0, %1, 1, 1, 1, 0, 0;"                 \
-                 : "+l"(a), "+l"(b)CS_SUMS_##N(CS_OPERANDS, CS_OPERANDS));                                   \
+  template <> CS_DEVICE void wgmma<Type, N>(float *sums, uint64_t a, uint64_t b, int adds) {                 \
+    asm volatile("{\n\t.reg .pred adds;\n\tsetp.ne.b32 adds, %2, 0;\n\t"                                     \
+                 "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type "." type                             \
+                 " {" CS_SUMS_##N(CS_FIRST_NAMES, CS_NEXT_NAMES) "}, %0, %1, adds, 1, 1, 0, 0;\n\t}"         \
+                 : "+l"(a), "+l"(b), "+r"(adds)CS_SUMS_##N(CS_OPERANDS, CS_OPERANDS));                       \
   }
 #define CS_WGMMA(N) CS_DEFINE_WGMMA(Bf16, "bf16", N) CS_DEFINE_WGMMA(F16, "f16", N)
 
