@@ -1,4 +1,6 @@
 // The conv1d step. A thread takes a few adjacent channels of one row, and makes one pass over them.
+#include <type_traits>
+
 #include "conv1d.h"
 #include "element.cuh"
 #include "launch.cuh"
@@ -6,13 +8,24 @@
 namespace convstep {
 namespace {
 
-constexpr int kMaxThreads = 256, kLag = CS_MAX_TAPS - 1;
+constexpr int kMaxThreads = 128, kLag = CS_MAX_TAPS - 1;
 
-// Adjacent elements, moved in the widest accesses that their size allows.
-template <class Bits, int Count> struct alignas((sizeof(Bits) * Count & -(sizeof(Bits) * Count)) > 16
-                                                    ? 16
-                                                    : sizeof(Bits) * Count & -(sizeof(Bits) * Count)) Run {
-  Bits at[Count];
+// Adjacent elements, which stay packed in registers and move in the widest accesses that their size allows.
+template <class Bits, int Count, int Bytes = sizeof(Bits) * Count>
+struct alignas(Bytes % 16 ? Bytes & -Bytes : 16) Run {
+  static constexpr int kPerWord = Count > 1 ? 4 / sizeof(Bits) : 1;
+  std::conditional_t<kPerWord == 2, uint32_t, Bits> words[Count / kPerWord];
+
+  CS_DEVICE Bits operator[](int i) const { return static_cast<Bits>(words[i / kPerWord] >> i % kPerWord * 16); }
+
+  // Of element(0), element(1) and so on.
+  template <class F> static CS_DEVICE Run of(F element) {
+    Run run;
+    CS_UNROLL
+    for (int i = 0; i < Count; i += kPerWord)
+      run.words[i / kPerWord] = kPerWord == 2 ? __byte_perm(element(i), element(i + 1), 0x5410) : element(i);
+    return run;
+  }
 };
 
 template <class Bits> CS_DEVICE Bits *address_of(const cs_channels &t, int64_t outer, int channel, int inner) {
@@ -22,14 +35,9 @@ template <class Bits> CS_DEVICE Bits *address_of(const cs_channels &t, int64_t o
 // Where Aligned is false, alignment is looked at row by row: a column slice has it for some rows only.
 template <int Count, bool Aligned, class Bits> CS_DEVICE Run<Bits, Count> load_run(const Bits *from, int64_t stride) {
   using Wide = Run<Bits, Count>;
-  if (!Aligned && (stride != 1 || !cs_is_aligned(from, alignof(Wide)))) {
-    Wide run;
-    CS_UNROLL
-    for (int i = 0; i < Count; i++)
-      run.at[i] = from[i * stride];
-    return run;
-  }
-  return *reinterpret_cast<const Wide *>(from);
+  if (!Aligned && (stride != 1 || !cs_is_aligned(from, alignof(Wide))))
+    return Wide::of([&](int i) { return from[i * stride]; });
+return *reinterpret_cast<const Wide *>(from);
 }
 
 template <bool Aligned, class Bits, int Count> CS_DEVICE void store_run(Bits *to, int64_t stride, const Run<Bits, Count> &run) {
@@ -39,7 +47,7 @@ template <bool Aligned, class Bits, int Count> CS_DEVICE void store_run(Bits *to
   } else {
     CS_UNROLL
     for (int i = 0; i < Count; i++)
-      to[i * stride] = run.at[i];
+      to[i * stride] = run[i];
   }
 }
 
@@ -72,34 +80,39 @@ public:
   using Column = Run<Bits, Lanes>;
 
   CS_DEVICE State(const cs_conv1d &p, const cs_row &row, int channel)
-      : all(load_run<Lanes * L, true>(address_of<Bits>(p.state, row.read_slot, channel, 0), 1)),
-        to(address_of<Bits>(p.state_out, row.write_slot, channel, 0)) {}
+      : to(address_of<Bits>(p.state_out, row.write_slot, channel, 0)) {
+    const All all = load_run<Lanes * L, true>(address_of<Bits>(p.state, row.read_slot, channel, 0), 1);
+    CS_UNROLL
+    for (int i = 0; i < L; i++)
+      columns[i] = Column::of([&](int lane) { return all[lane * L + i]; });
+  }
 
+  // Registers cannot be indexed at run time, so these look at every column.
   CS_DEVICE Column get(int column) const {
-    Column values = {};
-    with_column(column, [&](int lane, int index) { values.at[lane] = all.at[index]; });
+    Column values = columns[0];
+    CS_UNROLL
+    for (int i = 1; i < L; i++)
+      take_if(i == column, values, columns[i]);
     return values;
   }
 
   CS_DEVICE void set(int column, const Column &values) {
-    with_column(column, [&](int lane, int index) { all.at[index] = values.at[lane]; });
+    CS_UNROLL
+    for (int i = 0; i < L; i++)
+      take_if(i == column, columns[i], values);
   }
 
-  CS_DEVICE void flush() const { store_run<true>(to, 1, all); }
+  CS_DEVICE void flush() const { store_run<true>(to, 1, All::of([&](int i) { return columns[i % L][i / L]; })); }
 
 private:
-  Run<Bits, Lanes * L> all;
+  using All = Run<Bits, Lanes * L>;
+  Column columns[L];
   Bits *to;
 
-  // Registers cannot be indexed at run time.
-  template <class F> static CS_DEVICE void with_column(int column, F f) {
+  static CS_DEVICE void take_if(bool condition, Column &to, const Column &from) {
     CS_UNROLL
-    for (int candidate = 0; candidate < L; candidate++)
-      if (candidate == column) {
-        CS_UNROLL
-        for (int lane = 0; lane < Lanes; lane++)
-          f(lane, lane * L + candidate);
-      }
+    for (int i = 0; i < CS_COUNT(to.words); i++)
+      to.words[i] = condition ? from.words[i] : to.words[i];
   }
 };
 
@@ -115,10 +128,10 @@ template <int Lanes> struct Filter {
       if (!period && (Plain || (p.taps == CS_MAX_TAPS && p.weight.channel == CS_MAX_TAPS && p.weight.inner == 1 &&
                                 cs_is_aligned(weights, 16)))) {
         const auto run = load_run<Lanes * CS_MAX_TAPS, true>(weights, 1);
-        each_tap([&](int lane, int tap) { return Type::widen(run.at[lane * CS_MAX_TAPS + tap]); });
+        each_tap([&](int lane, int tap) { return Type::widen(run[lane * CS_MAX_TAPS + tap]); });
       } else if (Plain) {
         each_tap([&](int lane, int tap) {
-          return Type::widen(load_run<CS_MAX_TAPS, true>(address_of<Bits>(p.weight, 0, wrap(first, lane, period), 0), 1).at[tap]);
+          return Type::widen(load_run<CS_MAX_TAPS, true>(address_of<Bits>(p.weight, 0, wrap(first, lane, period), 0), 1)[tap]);
         });
       } else {
         each_tap([&](int lane, int tap) {
@@ -134,17 +147,11 @@ template <int Lanes> struct Filter {
       with_type(p.bias.dtype, [&](auto type) {
         using Type = decltype(type);
         using Bits = typename Type::Bits;
-        Run<Bits, Lanes> run;
-        if (period) {
-          CS_UNROLL
-          for (int lane = 0; lane < Lanes; lane++)
-            run.at[lane] = *address_of<Bits>(p.bias, 0, wrap(first, lane, period), 0);
-        } else {
-          run = load_run<Lanes, Plain>(address_of<Bits>(p.bias, 0, first, 0), p.bias.channel);
-        }
-        CS_UNROLL
+        const auto wrapped = [&](int lane) { return *address_of<Bits>(p.bias, 0, wrap(first, lane, period), 0); };
+        const auto run = period ? Run<Bits, Lanes>::of(wrapped) : load_run<Lanes, Plain>(address_of<Bits>(p.bias, 0, first, 0), p.bias.channel);
+CS_UNROLL
         for (int lane = 0; lane < Lanes; lane++)
-          bias[lane] = Type::widen(run.at[lane]);
+          bias[lane] = Type::widen(run[lane]);
       });
   }
 
@@ -166,48 +173,53 @@ CS_DEVICE Run<typename Stored::Bits, Lanes> load_token(const cs_channels &x, int
   return with_type(x.dtype, [&](auto type) {
     using Type = decltype(type);
     const auto run = load_run<Lanes, Plain>(address_of<typename Type::Bits>(x, row, channel, token), x.channel);
-    Run<typename Stored::Bits, Lanes> stored;
-    CS_UNROLL
-    for (int i = 0; i < Lanes; i++)
-      stored.at[i] = Type::kDtype == Stored::kDtype ? run.at[i] : Stored::round(Type::widen(run.at[i]));
-    return stored;
-  });
+    if constexpr (std::is_same_v<Type, Stored>)
+      return run;
+    else
+      return Run<typename Stored::Bits, Lanes>::of([&](int i) { return Stored::round(Type::widen(run[i])); });
+});
 }
 
 template <bool Plain, int Lanes>
 CS_DEVICE void store_output(const cs_channels &y, int64_t row, int channel, int token, const float (&values)[Lanes]) {
   with_type(y.dtype, [&](auto type) {
     using Type = decltype(type);
-    Run<typename Type::Bits, Lanes> run;
-    CS_UNROLL
-    for (int i = 0; i < Lanes; i++)
-      run.at[i] = Type::round(values[i]);
-    store_run<Plain>(address_of<typename Type::Bits>(y, row, channel, token), y.channel, run);
+    const auto run = Run<typename Type::Bits, Lanes>::of([&](int i) { return Type::round(values[i]); });
+store_run<Plain>(address_of<typename Type::Bits>(y, row, channel, token), y.channel, run);
   });
 }
 
-// Restates what the host has checked, so that the compiler folds every option away.
-template <class Stored, int L> CS_DEVICE void assume_plain(cs_conv1d &p) {
-  p.taps = CS_MAX_TAPS;
-  p.tokens = 1;
-  p.columns = kLag;
-  p.history_first = true;
-  p.read_choice = p.write_choice = p.token_offsets = p.ring_positions = p.accepted_tokens = {};
-  p.choice_count = 1;
-  p.x.dtype = p.y.dtype = p.weight.dtype = p.bias.dtype = Stored::kDtype;
-  p.x.channel = p.y.channel = p.bias.channel = 1;
-  p.weight.channel = CS_MAX_TAPS;
-  p.state.channel = p.state_out.channel = L ? L : 1;
+// Restates what the host has checked, so that the compiler folds away what cannot happen.
+template <class Data, int Lanes, int L, bool Plain> CS_DEVICE void assume(cs_conv1d &p) {
+  if constexpr (Lanes > 1) {
+    p.x.dtype = p.y.dtype = Data::kDtype;
+    p.x.channel = p.y.channel = 1;
+    p.state.channel = p.state_out.channel = L ? L : 1;
+    p.columns = L ? L : p.columns;
+  }
+  if constexpr (Plain) {
+    p.taps = CS_MAX_TAPS;
+    p.tokens = 1;
+    p.columns = kLag;
+    p.history_first = true;
+    p.read_choice = p.write_choice = p.token_offsets = p.ring_positions = p.accepted_tokens = {};
+    p.choice_count = 1;
+    p.weight.dtype = p.bias.dtype = Data::kDtype;
+    p.weight.channel = CS_MAX_TAPS;
+    p.bias.channel = 1;
+  }
 }
 
 // While the kernel before this one finishes. Its results may not be there yet, the slot index among them,
 // so all this may do is ask L2 for lines inside the tensors.
-template <class Stored, int L> CS_DEVICE void prefetch(const cs_conv1d &p, int64_t row, int channel) {
+template <int L> CS_DEVICE void prefetch(const cs_conv1d &p, int64_t row, int channel) {
   const auto touch = [](const cs_channels &t, int64_t outer, int channel, int inner) {
-    prefetch_to_l2(address_of<char>({t.data, t.dtype, t.outer * cs_element_bytes(t.dtype), t.channel * cs_element_bytes(t.dtype),
-                                     t.inner * cs_element_bytes(t.dtype)}, outer, channel, inner));
+    if (t.dtype == CONVSTEP_F32)
+      prefetch_to_l2(address_of<uint32_t>(t, outer, channel, inner));
+    else
+      prefetch_to_l2(address_of<uint16_t>(t, outer, channel, inner));
   };
-  touch(p.weight, 0, channel, 0);
+touch(p.weight, 0, channel, 0);
   if (p.bias.data)
     touch(p.bias, 0, channel, 0);
   touch(p.x, row, channel, 0);
@@ -216,19 +228,20 @@ template <class Stored, int L> CS_DEVICE void prefetch(const cs_conv1d &p, int64
     touch(p.state, slot, channel, column);
 }
 
-template <class Stored, int Lanes, int L, bool Plain>
-__global__ __launch_bounds__(kMaxThreads) void conv1d(const __grid_constant__ cs_conv1d_params params) {
+// Bandwidth comes from many threads with loads in flight, so registers are capped where the state allows.
+template <class Data, class Stored, int Lanes, int L, bool Plain>
+__global__ __launch_bounds__(kMaxThreads, sizeof(typename Stored::Bits) * L <= 8 ? 8 : sizeof(typename Stored::Bits) * L <= 16 ? 6 : 4) void conv1d(const __grid_constant__ cs_conv1d_params params) {
   using Column = Run<typename Stored::Bits, Lanes>;
   cs_conv1d p = params.conv;
-  if constexpr (Plain)
-    assume_plain<Stored, L>(p);
-  const unsigned spans = (static_cast<unsigned>(p.channels / Lanes - 1) >> params.row_shift) + 1;
+  assume<Data, Lanes, L, Plain>(p);
+  p.state.dtype = Stored::kDtype;
+const unsigned spans = (static_cast<unsigned>(p.channels / Lanes - 1) >> params.row_shift) + 1;
   const unsigned rows_here = blockDim.x >> params.row_shift, in_span = threadIdx.x & ((1 << params.row_shift) - 1);
   const int64_t index = blockIdx.x / spans * rows_here + (threadIdx.x >> params.row_shift);
   const int channel = ((blockIdx.x % spans << params.row_shift) + in_span) * Lanes;
   const bool inside = index < p.rows && channel < p.channels;
   if (inside && params.prefetches)
-    prefetch<Stored, L>(p, index, channel);
+    prefetch<L>(p, index, channel);
   wait_for_earlier_kernels();
   if (!inside)
     return;
@@ -243,7 +256,9 @@ __global__ __launch_bounds__(kMaxThreads) void conv1d(const __grid_constant__ cs
   const cs_row row = cs_resolve_row(&p, index);
   if (row.padding) {
     const float zeros[Lanes] = {};
-    for (int t = 0; p.zero_padding && t < row.tokens; t++)
+    
+#pragma unroll 1
+for (int t = 0; p.zero_padding && t < row.tokens; t++)
       store_output<Plain>(p.y, index, channel, row.first_token + t, zeros);
     return;
   }
@@ -264,6 +279,8 @@ __global__ __launch_bounds__(kMaxThreads) void conv1d(const __grid_constant__ cs
 
   // Of the columns that stay, the newest are in the window already.
   const int from_window = min(row.kept, p.taps - 1);
+  
+#pragma unroll 1
   for (int i = 0; i < row.kept - from_window; i++)
     state.set(i, state.get(row.kept_from + i));
   CS_UNROLL
@@ -272,6 +289,7 @@ __global__ __launch_bounds__(kMaxThreads) void conv1d(const __grid_constant__ cs
       state.set(row.kept - kLag + i, window[i]);
 
   column = row.token_column;
+#pragma unroll 1
   for (int t = 0; t < row.tokens; t++) {
     const Column next = t + 1 < row.tokens ? load_token<Stored, Lanes, Plain>(p.x, index, channel, row.first_token + t + 1) : token;
     float outputs[Lanes];
@@ -281,7 +299,7 @@ __global__ __launch_bounds__(kMaxThreads) void conv1d(const __grid_constant__ cs
       CS_UNROLL
       for (int tap = 0; tap < CS_MAX_TAPS; tap++)
         if (tap >= CS_MAX_TAPS - p.taps)
-          sum = fmaf(filter.taps[lane][tap], Stored::widen((tap < kLag ? window[tap] : token).at[lane]), sum);
+          sum = fmaf(filter.taps[lane][tap], Stored::widen((tap < kLag ? window[tap] : token)[lane]), sum);
       outputs[lane] = p.silu ? silu(sum) : sum;
     }
     store_output<Plain>(p.y, index, channel, row.first_token + t, outputs);
@@ -296,22 +314,27 @@ __global__ __launch_bounds__(kMaxThreads) void conv1d(const __grid_constant__ cs
 
 using Kernel = void (*)(cs_conv1d_params);
 
-template <class Stored, int Lanes> Kernel plain_kernel(int interleave) {
-  return interleave ? conv1d<Stored, Lanes, kLag, true> : conv1d<Stored, Lanes, 0, true>;
+template <class Type, int Lanes> Kernel plain_kernel(int interleave) {
+  return interleave ? conv1d<Type, Type, Lanes, kLag, true> : conv1d<Type, Type, Lanes, 0, true>;
 }
 
-template <class Stored, int L = CS_MAX_INTERLEAVED_COLUMNS> Kernel wide_kernel(int interleave) {
+template <class Data, class Stored, int L = CS_MAX_INTERLEAVED_COLUMNS> Kernel wide_kernel(int interleave) {
   if constexpr (L > 1)
-    return interleave == L ? conv1d<Stored, 4, L, false> : wide_kernel<Stored, L - 1>(interleave);
+    return interleave == L ? conv1d<Data, Stored, 4, L, false> : wide_kernel<Data, Stored, L - 1>(interleave);
   else
-    return conv1d<Stored, 4, 0, false>;
+    return conv1d<Data, Stored, 4, 0, false>;
 }
 
 template <class Stored> Kernel kernel_for(const cs_conv1d_params &p) {
-  if constexpr (Stored::kDtype != CONVSTEP_F32)
-    if (p.plain)
-      return (p.lanes == 2 ? plain_kernel<Stored, 2> : p.lanes == 4 ? plain_kernel<Stored, 4> : plain_kernel<Stored, 8>)(p.interleave);
-  return p.lanes == 1 ? conv1d<Stored, 1, 0, false> : wide_kernel<Stored>(p.interleave);
+  if (p.lanes == 1)
+    return conv1d<void, Stored, 1, 0, false>;
+  if constexpr (Stored::kDtype == CONVSTEP_F32) {
+    if (p.conv.x.dtype != CONVSTEP_F32)
+      return p.conv.x.dtype == CONVSTEP_BF16 ? wide_kernel<Bf16, F32>(p.interleave) : wide_kernel<F16, F32>(p.interleave);
+  } else if (p.plain) {
+    return (p.lanes == 2 ? plain_kernel<Stored, 2> : p.lanes == 4 ? plain_kernel<Stored, 4> : plain_kernel<Stored, 8>)(p.interleave);
+  }
+  return wide_kernel<Stored, Stored>(p.interleave);
 }
 
 } // namespace

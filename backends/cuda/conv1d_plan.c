@@ -49,8 +49,9 @@ static cs_conv1d_params choose(const cs_device *device, const cs_conv1d *p) {
   for (k.lanes = knob("K_LANES", per_processor <= 512 ? 2 : per_processor <= 65536 ? WIDE : WIDEST); k.lanes > 1; k.lanes /= 2)
     if ((k.plain = is_plain(p, k.lanes)))
       break;
+  const bool keeps_tokens = p->state.dtype == p->x.dtype || p->state.dtype == CONVSTEP_F32;
   if (!k.plain)
-    k.lanes = interleave_for(p, WIDE) < 0 ? 1 : WIDE;
+    k.lanes = keeps_tokens && p->x.channel == 1 && p->y.channel == 1 && interleave_for(p, WIDE) >= 0 ? WIDE : 1;
   k.interleave = k.lanes == 1 ? 0 : interleave_for(p, k.lanes);
   k.prefetches = k.prefetches && device->overlaps_launches;
   return k;

@@ -11,11 +11,15 @@ extern "C" {
 /* Both kernels walk the input channels in chunks, whose 64 bytes are one row in shared memory. */
 enum { CS_CHUNK = 32, CS_CHUNK_BYTES = 64 };
 
-/* Weights whose chunks are contiguous and aligned; strides in elements. Packed weights are
- * [set][chunk][tap][Cout][32], padded with zeros. Channels-last ones mostly qualify as they are. */
+/* Weights whose chunks are contiguous and aligned; strides in elements. Channels-last ones mostly qualify as
+ * they are. Packed ones are [set][chunk][tap][Cout][32], padded with zeros, and already swizzled as shared
+ * memory wants them, in groups of eight output channels: so they can be fetched in whole cache lines. */
+enum { CS_SWIZZLE_ROWS = 8 };
+
 typedef struct cs_filters {
   uint16_t *data;
   int64_t out_channel, tap, chunk, set;
+  bool swizzled;
 } cs_filters;
 
 /* A set is one 3 x 3 filter: the time taps g0, g1 and g2, then for fast math (g0 + g1 + g2) / 2 and

@@ -126,7 +126,8 @@ private:
     CS_UNROLL
     for (int done = 0; done < Channels; done += kThreads / kGroups) {
       const int channel = done + thread / kGroups, group = thread % kGroups;
-      const uint16_t *from = first + min(origin.channel + channel, static_cast<int>(p.out_channels) - 1) * f.out_channel + group * kGroup;
+      const int stored_group = f.swizzled ? group ^ thread / 8 % 4 : group;
+const uint16_t *from = first + min(origin.channel + channel, static_cast<int>(p.out_channels) - 1) * f.out_channel + stored_group * kGroup;
       CS_UNROLL
       for (int row_tap = 0; row_tap < 3; row_tap++)
         if (done + kThreads / kGroups <= Channels || channel < Channels)

@@ -7,7 +7,7 @@
 namespace convstep {
 namespace {
 
-constexpr int kWarps = 4, kTaps = 27;
+constexpr int kWarps = CS_SWIZZLE_ROWS, kTaps = 27;
 
 // The value of `set` for a channel whose 27 taps start at `taps`.
 CS_DEVICE uint32_t value_of(const uint16_t *taps, int set, int tap) {
@@ -25,12 +25,12 @@ __global__ __launch_bounds__(kWarps *kWarp) void prepare(const __grid_constant__
   if (blockIdx.x == 0 && chunk == 0)
     for (int i = threadIdx.x; i < p.flag_count; i += blockDim.x)
       p.flags[i] = 0;
-  if (p.sets == 0 || out_channel >= p.weight.out_channels)
+  if (p.sets == 0)
     return;
 
   const cs_volume &plain = p.weight.plain;
   const uint16_t *from = cs_at(&plain, out_channel, chunk * CS_CHUNK, 0, 0, 0);
-  const int channels = static_cast<int>(p.weight.in_channels) - chunk * CS_CHUNK;
+  const int channels = out_channel < p.weight.out_channels ? p.weight.in_channels - chunk * CS_CHUNK : 0;
   uint16_t *filter = filters[warp];
   if (plain.channel == kTaps && plain.frame == 9 && plain.row == 3 && plain.column == 1) {
     CS_UNROLL
@@ -44,7 +44,7 @@ __global__ __launch_bounds__(kWarps *kWarp) void prepare(const __grid_constant__
   }
   __syncwarp();
 
-  uint16_t *to = p.packed.data + out_channel * p.packed.out_channel + chunk * p.packed.chunk;
+  uint16_t *to = p.packed.data + chunk * p.packed.chunk + swizzled<CS_CHUNK_BYTES>(out_channel * CS_CHUNK_BYTES + lane % 4 * 16) / 2;
   for (int row = lane / 4; row < 9 * p.sets; row += kWarp / 4) {
     const int set = row / 9, tap = row % 9, first = lane % 4 * 8;
     Quad quad;
@@ -53,7 +53,7 @@ __global__ __launch_bounds__(kWarps *kWarp) void prepare(const __grid_constant__
       const uint16_t *taps = filter + (first + 2 * i) * kTaps;
       quad.word[i] = value_of(taps, set, tap) | value_of(taps + kTaps, set, tap) << 16;
     }
-    *reinterpret_cast<Quad *>(to + set * p.packed.set + tap * p.packed.tap + first) = quad;
+    *reinterpret_cast<Quad *>(to + set * p.packed.set + tap * p.packed.tap) = quad;
   }
 }
 

@@ -219,7 +219,7 @@ __global__ __launch_bounds__(kBlockThreads, 1) void conv3d_hopper(const __grid_c
   wait_for_earlier_kernels();
 
   // 168 registers a thread at launch; the loading warpgroup gives up what the sums need.
-  constexpr int kMathRegisters = Tile::kSums > 128 || Tile::kPairs ? 216 : 208;
+  constexpr int kMathRegisters = Tile::kSums > 128 || Tile::kPairs ? 224 : 208;
   if (warp < CS_MATH_WARPS) {
     grow_registers<kMathRegisters>();
     MathWarp<Tile, Type>(p, shared, warp).run();

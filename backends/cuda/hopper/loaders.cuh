@@ -13,10 +13,11 @@ template <class Tile> CS_DEVICE void stream_weights(const Params &p, Shared shar
   Ring ring = shared.weights();
   bool my_turn = blockIdx.x % 2;
   for_each_pass<Tile>(p, [&](const Origin &origin, const Pass &pass, Chunks chunks) {
+    const int row = p.weight_rows == 1 ? origin.channel : origin.channel / CS_SWIZZLE_ROWS;
     chunks.each([&](int chunk) {
 #pragma unroll 1
       for (int row_tap = 0; row_tap < 3; row_tap++, my_turn = !my_turn, ring.advance()) {
-        const Corner corner = {0, origin.channel, 3 * row_tap, chunk, pass.set};
+        const Corner corner = {0, row, 3 * row_tap, chunk, pass.set};
         ring.wait_empty();
         ring.full().arrive_expecting(3 * Tile::kChannels * CS_CHUNK_BYTES);
         if (p.schedule.cluster_size == 1)

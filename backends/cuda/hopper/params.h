@@ -118,7 +118,8 @@ typedef struct cs_hopper_params {
   cs_port residual, y;
   cs_conv3d conv;
   cs_schedule schedule;
-  cs_loader loader;
+  int weight_rows; /* output channels in a row of the weight map */
+ cs_loader loader;
   cs_layout source_layouts[2], carry_layout;
   int line_pixels; /* from one column of a patch to the next if weights go first, else from row to row */
   cs_ring weights, boxes, patches;

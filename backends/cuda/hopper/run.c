@@ -1,5 +1,6 @@
 /* The Hopper conv3d kernel's row: its workspace, its tensor maps and its launches. */
 #include "plan.h"
+#include <stdlib.h>
 
 enum { MAP_RANK = 5 };
 typedef enum { BATCH, CHANNEL, FRAME, ROW, COLUMN } axis;
@@ -25,7 +26,7 @@ static bool encode(const cs_device *device, void *data, const dimension dimensio
                                                        : CU_TENSOR_MAP_SWIZZLE_NONE;
   return device->encode_tensor_map(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, MAP_RANK, data, sizes, strides + 1, box,
                                    steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                   getenv("K_PROMO") ? atoi(getenv("K_PROMO")) : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
@@ -77,9 +78,10 @@ static bool map_port(const cs_device *device, const cs_tile *tile, const cs_conv
 static cudaError_t launch(cs_launch_plan *plan, const cs_filters *f, cs_queue queue) {
   const cs_tile *tile = &plan->tile;
   cs_hopper_params *k = &plan->params;
-  const dimension filters[] = {{CS_CHUNK, 1, CS_CHUNK},
-                               {k->conv.out_channels, f->out_channel, tile->channels},
-                               {9, f->tap, 3},
+  const int rows = k->weight_rows = f->swizzled ? CS_SWIZZLE_ROWS : 1, row_elements = rows * CS_CHUNK;
+  const dimension filters[] = {{row_elements, 1, row_elements},
+  {cs_ceil_div(k->conv.out_channels, rows), rows * f->out_channel, tile->channels / rows},
+{9, f->tap, 3},
                                {k->schedule.chunks.value, f->chunk, 1},
                                {tile->pairs ? CS_FAST_SETS : CS_DIRECT_SETS, f->set, 1}};
   if (!encode(queue.device, f->data, filters, true, &k->weight_map) || !map_source(queue.device, tile, k, CS_CACHE) ||

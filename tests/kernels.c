@@ -1,0 +1,102 @@
+#include "kernels.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "element.h"
+
+enum { MAX_KERNELS = 64 };
+
+const kernel *kernels_for(convstep_operation operation) {
+  static kernel lists[3][MAX_KERNELS];
+  kernel *next = lists[operation];
+  const bool listed = next->name;
+  for (convstep_backend backend = CONVSTEP_BACKEND_CUDA; !listed && backend <= CONVSTEP_BACKEND_CPU; backend++) {
+    convstep_context *context = open_context(backend, NULL, 0);
+    convstep_kernel_info k;
+    for (int i = 0; context && (k = kernel_at(context, i)).name; i++)
+      if (k.operation == operation && !k.unavailable)
+        *next++ = (kernel){k.name, backend, k.is_variant, open_context(backend, k.name, 0)};
+    convstep_context_destroy(context);
+  }
+  cr_assert_not_null(lists[operation][0].name, "no kernel is available");
+  return lists[operation];
+}
+
+static void copy_elements(const convstep_tensor *to, const convstep_tensor *from) {
+  for (int64_t i = count_elements(to) - 1; i >= 0; i--)
+    cs_move(element_at(to, i), to->dtype, 0, element_at(from, i), from->dtype, 0);
+}
+
+bool run_on(const kernel *k, const trial *t, trial *result, const char *label) {
+  *result = trial_clone(t);
+  const convstep_status status = run_trial(k->context, result);
+  if (status != CONVSTEP_OK) {
+    cr_assert_eq(status, CONVSTEP_ERROR_UNSUPPORTED, "%s on %s: %s", label, k->name, convstep_last_error());
+    trial_free(result);
+    return false;
+  }
+  trial allowed = trial_clone(t);
+  copy_elements(output_of(t->operation, &allowed.args), output_of(t->operation, &result->args));
+  if (carry_of(t->operation, &allowed.args))
+    copy_elements(carry_of(t->operation, &allowed.args), carry_of(t->operation, &result->args));
+  for (int b = 0; b < t->block_count; b++)
+    cr_expect(memcmp(allowed.blocks[b].data, result->blocks[b].data, t->blocks[b].bytes) == 0,
+              "%s on %s: an input or a margin of tensor %d changed", label, k->name, b);
+  trial_free(&allowed);
+  return true;
+}
+
+bool sample_on(const kernel *k, const trial *t, const sample *windows, sample *got, const char *label) {
+  trial result;
+  if (!run_on(k, t, &result, label))
+    return false;
+  *got = observe(&result, windows);
+  trial_free(&result);
+  return true;
+}
+
+bool same_bits(const sample *a, const sample *b) {
+  const verdict v = compare(a, b);
+  return v.error == 0 && v.carry_exact;
+}
+
+static bool is_rounded_once(const sample *got, const sample *want) {
+  for (int64_t i = 0; i < want->value_count; i++) {
+    float rounded[1];
+    cs_store(rounded, want->dtype, 0, want->values[i]);
+    if (cs_load(rounded, want->dtype, 0) != got->values[i])
+      return false;
+  }
+  return true;
+}
+
+void check_everywhere(trial t, bool exact, const char *label) {
+  const bool fast = t.operation == CONVSTEP_CONV3D && t.args.conv3d.math == CONVSTEP_MATH_FAST;
+  sample want = expect(&t), results[MAX_KERNELS];
+  int count = 0, parent = 0;
+  EACH_KERNEL(k, t.operation) {
+    sample *got = &results[count];
+    if (!sample_on(k, &t, &want, got, label))
+      continue;
+    parent = k->is_variant ? parent : count;
+    count++;
+    const verdict v = compare(got, &want), across = compare(got, &results[0]);
+    cr_expect(is_acceptable(v, &t, &want), "%s on %s: error %.2e, worst %.2f last places, carry %s", label, k->name,
+              v.error, v.worst, v.carry_exact ? "exact" : "differs");
+    cr_expect(is_acceptable((verdict){across.error / 2, across.worst / 2, across.carry_exact}, &t, &want),
+              "%s on %s: %.2e from the first kernel", label, k->name, across.error);
+    cr_expect(fast || same_bits(got, &results[parent]), "%s on %s: the tile changes bits", label, k->name);
+    cr_expect(!exact || is_rounded_once(got, &want), "%s on %s: not exact on integers", label, k->name);
+  }
+  cr_expect_gt(count, 0, "%s: every kernel declined", label);
+  while (count > 0)
+    sample_free(&results[--count]);
+  sample_free(&want);
+  trial_free(&t);
+}
+
+void skip_unless_full(void) {
+  if (!getenv("CONVSTEP_FULL_TESTS"))
+    cr_skip_test("set CONVSTEP_FULL_TESTS=1, as ./dev test --full does");
+}

@@ -1,0 +1,39 @@
+/* Running a test on every kernel that this machine has. */
+#ifndef KERNELS_H
+#define KERNELS_H
+
+#include <criterion/criterion.h>
+
+#include "staging.h"
+#include "verdict.h"
+
+typedef struct kernel {
+  const char *name;
+  convstep_backend backend;
+  bool is_variant;
+  convstep_context *context; /* forced to it */
+} kernel;
+
+/* All available kernels of an operation on the CUDA and CPU backends; the list ends with a null name. */
+const kernel *kernels_for(convstep_operation operation);
+
+#define EACH_KERNEL(k, operation) for (const kernel *(k) = kernels_for(operation); (k)->name; (k)++)
+
+/* Runs a copy of `t`, and asserts that nothing but the outputs' own elements changed. Returns false if the
+ * kernel declines; else the caller frees `result`. */
+bool run_on(const kernel *k, const trial *t, trial *result, const char *label);
+
+/* The same for the values and the carry alone. */
+bool sample_on(const kernel *k, const trial *t, const sample *windows, sample *got, const char *label);
+
+/* Every kernel against the reference and against the first; a kernel's variants must give its very bits.
+ * With `exact` data, each value must be the reference's, rounded once. Frees `t`. */
+void check_everywhere(trial t, bool exact, const char *label);
+
+/* Zeros of either sign count as equal. */
+bool same_bits(const sample *a, const sample *b);
+
+/* For the tests that take minutes or many gigabytes. */
+void skip_unless_full(void);
+
+#endif

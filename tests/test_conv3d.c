@@ -1,0 +1,111 @@
+/* conv3d against the reference: one table of cases, for every kernel. */
+#include <stdio.h>
+
+#include "kernels.h"
+
+#define CASE(...) {#__VA_ARGS__, {__VA_ARGS__}}
+#define ALL_IN(how) .x = (how), .cache = (how), .weight = (how), .residual = (how), .y = (how), .cache_out = (how)
+#define REPLICATE CONVSTEP_FILL_REPLICATE
+
+static const struct {
+  const char *label;
+  conv3d_case c;
+} cases[] = {
+    /* The contract's shapes. */
+    CASE(1, 32, 32, 3, 16, 16),
+    CASE(1, 48, 32, 1, 24, 20),
+    CASE(2, 16, 24, 2, 17, 23),
+    CASE(1, 64, 64, 5, 32, 32, .packed = true),
+    /* Sizes of 1, ragged sizes, and the odd channel counts and widths of real decoders. */
+    CASE(1, 1, 1, 1, 1, 1),
+    CASE(3, 1, 9, 2, 1, 40),
+    CASE(1, 3, 130, 1, 9, 53),
+    CASE(1, 33, 3, 2, 19, 72),
+    CASE(1, 40, 12, 17, 5, 8, ALL_IN(CHANNELS_LAST)),
+    CASE(1, 8, 200, 1, 18, 40, ALL_IN(CHANNELS_LAST), .with_residual = true),
+    CASE(1, 8, 200, 1, 18, 40, .with_residual = true),
+    CASE(1, 200, 8, 1, 3, 106),
+    /* The options. */
+    CASE(1, 32, 40, 2, 18, 40, .dtype = CONVSTEP_F16, .with_residual = true),
+    CASE(1, 32, 40, 2, 10, 35, .dtype = CONVSTEP_F16, .fp32_bias = true, ALL_IN(CHANNELS_LAST)),
+    CASE(1, 24, 24, 1, 16, 32, .padding = REPLICATE, .no_bias = true, .no_carry = true),
+    CASE(2, 24, 16, 2, 17, 33, .padding = REPLICATE, ALL_IN(CHANNELS_LAST), .residual_in_place = true),
+    CASE(1, 20, 16, 2, 9, 27, .padding = REPLICATE, .residual_in_place = true, .fp32_bias = true),
+    /* Fast math, with frames left over and with a short cache. */
+    CASE(1, 48, 40, 2, 18, 40, .math = CONVSTEP_MATH_FAST),
+    CASE(1, 48, 40, 3, 11, 27, .math = CONVSTEP_MATH_FAST, ALL_IN(CHANNELS_LAST), .with_residual = true, .packed = true),
+    CASE(1, 64, 32, 5, 9, 16, .math = CONVSTEP_MATH_FAST, .missing_frames = 2, .padding = REPLICATE),
+    CASE(1, 64, 32, 4, 9, 16, .math = CONVSTEP_MATH_FAST, .missing_frames = 1, .history = REPLICATE, .residual_in_place = true),
+    /* More tiles than an H100 has SMs, so that blocks share tiles out and hand sums over. */
+    CASE(1, 96, 136, 2, 112, 168, .with_residual = true),
+    CASE(1, 112, 72, 3, 120, 200, ALL_IN(CHANNELS_LAST), .missing_frames = 2),
+    CASE(1, 96, 72, 3, 152, 232, .math = CONVSTEP_MATH_FAST),
+};
+
+static void check(conv3d_case c, const char *label) {
+  check_everywhere(conv3d_trial(&c), c.data == INTEGERS && c.math == CONVSTEP_MATH_EXACT, label);
+}
+
+Test(conv3d, cases) {
+  for (int i = 0; i < CS_COUNT(cases); i++)
+    check(cases[i].c, cases[i].label);
+}
+
+Test(conv3d, small_integers_are_exact) {
+  for (int i = 0; i < CS_COUNT(cases); i++) {
+    conv3d_case c = cases[i].c;
+    c.data = INTEGERS;
+    if (c.math == CONVSTEP_MATH_EXACT)
+      check(c, cases[i].label);
+  }
+}
+
+Test(conv3d, first_chunks) {
+  for (int i = 0; i < 2 * 2 * 3 * 2; i++) {
+    const layout how = i / 12 ? CHANNELS_LAST : DENSE;
+    char label[32];
+    (void)snprintf(label, sizeof label, "first chunk %d", i);
+    check((conv3d_case){1, 8, 8, 1 + i / 4 % 3, 3, 8, .missing_frames = 1 + i % 2, .history = i / 2 % 2, ALL_IN(how), .data = INTEGERS}, label);
+  }
+}
+
+Test(conv3d, borders_of_tiny_frames) {
+  const int64_t sides[][2] = {{1, 1}, {1, 7}, {2, 1}, {1, 8}};
+  for (int i = 0; i < CS_COUNT(sides) * 4; i++) {
+    const layout how = i % 2 ? CHANNELS_LAST : DENSE;
+    char label[32];
+    (void)snprintf(label, sizeof label, "tiny frame %d", i);
+    check((conv3d_case){1, 8, 8, 2, sides[i / 4][0], sides[i / 4][1], .padding = i / 2 % 2, ALL_IN(how), .data = INTEGERS}, label);
+  }
+}
+
+Test(conv3d, one_size_above_65535) {
+  check((conv3d_case){65537, 1, 2, 1, 1, 1}, "batch");
+  check((conv3d_case){1, 1, 2, 1, 65537, 1}, "height");
+  check((conv3d_case){1, 1, 2, 1, 1, 65544}, "width");
+}
+
+static layout any_layout(uint64_t *random, layout usual) { return draw(random, 0, 2) ? usual : (layout)draw(random, DENSE, PAGED); }
+
+Test(conv3d, random_shapes_strides_and_options) {
+  for (uint64_t seed = 1; seed <= 120; seed++) {
+    uint64_t random = seed << 32;
+    const int64_t unit = draw(&random, 0, 1) ? 8 : 1;
+    const layout usual = (layout)draw(&random, DENSE, SLICED_LAST);
+    const int64_t high[] = {2, 48 / unit, 48 / unit, 4, 19, 40 / unit};
+    int64_t n[6];
+    for (int i = 0; i < 6; i++)
+      n[i] = draw(&random, 1, high[i]) * (i == 1 || i == 2 || i == 5 ? unit : 1);
+    const uint64_t bits = mix(seed);
+    conv3d_case c = {n[0], n[1], n[2], n[3], n[4], n[5], .dtype = bits % 4 ? CONVSTEP_BF16 : CONVSTEP_F16,
+                     .missing_frames = (int)draw(&random, 0, 2), .history = bits >> 2 & 1, .padding = bits >> 3 & 1,
+                     .math = bits >> 4 & 1, .no_bias = bits >> 5 & 1, .fp32_bias = bits >> 6 & 1, .packed = bits >> 7 & 1,
+                     .with_residual = bits >> 8 & 1, .residual_in_place = (bits >> 9 & 3) == 0, .no_carry = (bits >> 11 & 3) == 0};
+    layout *const layouts[] = {&c.x, &c.cache, &c.weight, &c.residual, &c.y, &c.cache_out};
+    for (int i = 0; i < CS_COUNT(layouts); i++)
+      *layouts[i] = any_layout(&random, usual);
+    char label[32];
+    (void)snprintf(label, sizeof label, "seed %d", (int)seed);
+    check(c, label);
+  }
+}

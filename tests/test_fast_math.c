@@ -1,0 +1,81 @@
+/* Fast math on data that is hard for it. */
+#include <math.h>
+
+#include "element.h"
+#include "kernels.h"
+
+enum { CHANNELS = 64, FRAMES = 4, SIDE = 16 };
+typedef enum { SMOOTH, STATIC, POSITIVE, LOUD_CHANNELS, HUGE, TINY, KINDS } hard_kind;
+
+static float harden(hard_kind kind, float noise, int64_t channel, int64_t frame, int64_t pixel) {
+  const int64_t row = pixel / SIDE, column = pixel % SIDE;
+  switch (kind) {
+  case SMOOTH: return 2 + sinf((float)(7 * channel + frame + row + column) / 8) + noise / 50;
+  case STATIC: return (float)(mix((uint64_t)(channel * SIDE * SIDE + pixel)) % 1000) / 250;
+  case POSITIVE: return fabsf(noise) + 1;
+  case LOUD_CHANNELS: return channel % 29 ? noise : 100 * noise;
+  case HUGE: return 1e10F * noise;
+  default: return 1e-10F * noise;
+  }
+}
+
+static void harden_frames(const convstep_tensor *view, hard_kind kind, int64_t first_frame) {
+  const int64_t pixels = (int64_t)SIDE * SIDE, frames = view->shape[2];
+  for (int64_t i = 0; i < count_elements(view); i++)
+    cs_store(view->data, view->dtype, i,
+             harden(kind, cs_load(view->data, view->dtype, i), i / pixels / frames, first_frame + i / pixels % frames, i % pixels));
+}
+
+/* The largest error of one pixel, over its channels, beside the size of an average pixel. */
+static double worst_pixel(const sample *got, const sample *want) {
+  const int64_t pixels = want->value_count / CHANNELS;
+  double worst = 0, total = 0;
+  for (int64_t pixel = 0; pixel < pixels; pixel++) {
+    double error = 0;
+    for (int64_t i = pixel; i < want->value_count; i += pixels) {
+      error += pow((double)got->values[i] - want->values[i], 2);
+      total += pow(want->values[i], 2);
+    }
+    worst = fmax(worst, error);
+  }
+  return sqrt(worst / (total / (double)pixels));
+}
+
+Test(fast_math, hard_data) {
+  for (hard_kind kind = SMOOTH; kind < KINDS; kind++) {
+    trial t = conv3d_trial(&(conv3d_case){1, CHANNELS, CHANNELS, FRAMES, SIDE, SIDE, .math = CONVSTEP_MATH_FAST, .no_bias = true});
+    harden_frames(&t.args.conv3d.cache, kind, 0);
+    harden_frames(&t.args.conv3d.x, kind, 2);
+    sample want = expect(&t), got, again;
+    EACH_KERNEL(k, CONVSTEP_CONV3D) {
+      if (!sample_on(k, &t, &want, &got, "hard") || !sample_on(k, &t, &want, &again, "hard"))
+        continue;
+      const verdict v = compare(&got, &want);
+      cr_expect(v.error <= 1e-2 && v.carry_exact, "kind %d on %s: error %.2e", kind, k->name, v.error);
+      cr_expect(worst_pixel(&got, &want) <= 2e-2, "kind %d on %s: a pixel stands out", kind, k->name);
+      cr_expect(same_bits(&got, &again), "kind %d on %s: two runs differ", kind, k->name);
+      sample_free(&got);
+      sample_free(&again);
+    }
+    sample_free(&want);
+    trial_free(&t);
+  }
+}
+
+Test(fast_math, fp16_stays_direct) {
+  conv3d_case c = {1, CHANNELS, CHANNELS, FRAMES, SIDE, SIDE, .dtype = CONVSTEP_F16};
+  trial exact = conv3d_trial(&c);
+  c.math = CONVSTEP_MATH_FAST;
+  trial fast = conv3d_trial(&c);
+  sample windows = expect(&exact), a, b;
+  EACH_KERNEL(k, CONVSTEP_CONV3D)
+    if (sample_on(k, &fast, &windows, &a, "fp16")) {
+      cr_assert(sample_on(k, &exact, &windows, &b, "fp16"));
+      cr_expect(same_bits(&a, &b), "%s", k->name);
+      sample_free(&a);
+      sample_free(&b);
+    }
+  sample_free(&windows);
+  trial_free(&exact);
+  trial_free(&fast);
+}
