@@ -22,7 +22,9 @@
 
 CS_INLINE int64_t cs_min(int64_t a, int64_t b) { return a < b ? a : b; }
 CS_INLINE int64_t cs_max(int64_t a, int64_t b) { return a > b ? a : b; }
-CS_INLINE int64_t cs_clamp(int64_t value, int64_t low, int64_t high) { return cs_min(cs_max(value, low), high); }
+CS_INLINE int64_t cs_clamp(int64_t value, int64_t low, int64_t high) {
+  return cs_min(cs_max(value, low), high);
+}
 CS_INLINE int64_t cs_ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
 CS_INLINE int64_t cs_round_up(int64_t value, int64_t step) { return cs_ceil_div(value, step) * step; }
 CS_INLINE bool cs_is_aligned(const void *pointer, size_t bytes) { return (uintptr_t)pointer % bytes == 0; }

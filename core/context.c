@@ -22,8 +22,8 @@ static convstep_status backend_from_environment(convstep_backend *backend) {
       *backend = backends[i]->id;
       return CONVSTEP_OK;
     }
-  return cs_fail(CONVSTEP_ERROR_ARGUMENT, "CONVSTEP_BACKEND is '%.64s', expected auto, cuda, cpu or reference",
-                 name);
+  return cs_fail(CONVSTEP_ERROR_ARGUMENT,
+                 "CONVSTEP_BACKEND is '%.64s', expected auto, cuda, cpu or reference", name);
 }
 
 static convstep_status open_backend(convstep_context *context, convstep_backend backend) {
@@ -40,7 +40,8 @@ static convstep_status open_best_backend(convstep_context *context) {
   return open_backend(context, CONVSTEP_BACKEND_CPU);
 }
 
-static convstep_status read_options(const convstep_context_options *theirs, convstep_context_options *options) {
+static convstep_status read_options(const convstep_context_options *theirs,
+                                    convstep_context_options *options) {
   if (theirs)
     CS_TRY(cs_read_struct("options", theirs, CS_SIZE_THROUGH(convstep_context_options, kernel), options,
                           sizeof *options));
@@ -49,7 +50,8 @@ static convstep_status read_options(const convstep_context_options *theirs, conv
     return cs_fail(CONVSTEP_ERROR_ARGUMENT, "device is %d, expected 0 or more", options->device);
   if (options->threads < 0 || options->threads > MAX_THREADS)
     return cs_fail(CONVSTEP_ERROR_ARGUMENT, "threads is %d, expected 0 to %d", options->threads, MAX_THREADS);
-  return options->backend == CONVSTEP_BACKEND_AUTO ? backend_from_environment(&options->backend) : CONVSTEP_OK;
+  return options->backend == CONVSTEP_BACKEND_AUTO ? backend_from_environment(&options->backend)
+                                                   : CONVSTEP_OK;
 }
 
 convstep_status convstep_context_create(const convstep_context_options *options, convstep_context **context) {

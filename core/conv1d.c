@@ -38,7 +38,8 @@ static convstep_status check_data(const convstep_context *context, const convste
   if (taps < 2 || taps > CS_MAX_TAPS)
     return cs_fail(CONVSTEP_ERROR_SHAPE, "weight has W = %" PRId64 ", expected 2, 3 or 4", taps);
   CS_TRY(cs_expect("bias", &a->bias, CS_FLOAT_TYPES, "(D)", 1, &channels));
-  CS_TRY(cs_expect("state", &a->state, CS_FLOAT_TYPES, "(slots, D, L)", 3, (int64_t[]){CS_ANY, channels, CS_ANY}));
+  CS_TRY(cs_expect("state", &a->state, CS_FLOAT_TYPES, "(slots, D, L)", 3,
+                   (int64_t[]){CS_ANY, channels, CS_ANY}));
   if (a->state.shape[2] < taps - 1)
     return cs_fail(CONVSTEP_ERROR_SHAPE, "state has %" PRId64 " columns, expected at least W - 1 = %" PRId64,
                    a->state.shape[2], taps - 1);
@@ -53,9 +54,11 @@ static convstep_status check_indices(const convstep_conv1d_args *a, int64_t *row
   if (*rows < 0)
     return cs_fail(CONVSTEP_ERROR_SHAPE, "token_offsets is empty, expected B + 1 values");
   const bool table = a->slots.rank == 2;
-  CS_TRY(cs_expect("slots", &a->slots, int32, table ? "(B, n)" : "(B)", 1 + table, (int64_t[]){*rows, CS_ANY}));
+  CS_TRY(
+      cs_expect("slots", &a->slots, int32, table ? "(B, n)" : "(B)", 1 + table, (int64_t[]){*rows, CS_ANY}));
   if (!cs_is_given(&a->slots) && a->state.shape[0] < *rows)
-    return cs_fail(CONVSTEP_ERROR_SHAPE, "state has %" PRId64 " slots, expected one for each of the %" PRId64 " rows",
+    return cs_fail(CONVSTEP_ERROR_SHAPE,
+                   "state has %" PRId64 " slots, expected one for each of the %" PRId64 " rows",
                    a->state.shape[0], *rows);
   if (table && a->slots.shape[1] == 0)
     return cs_fail(CONVSTEP_ERROR_SHAPE, "slots has no columns, expected at least one");
@@ -71,21 +74,26 @@ static cs_channels rows_of(const convstep_tensor *view) {
 
 /* With token offsets all rows start at x[0], and the first dimension steps over tokens. */
 static cs_channels tokens_of(const convstep_tensor *view, bool ragged) {
-  return ragged ? (cs_channels){view->data, view->dtype, 0, cs_stride(view, 1), cs_stride(view, 0)} : rows_of(view);
+  return ragged ? (cs_channels){view->data, view->dtype, 0, cs_stride(view, 1), cs_stride(view, 0)}
+                : rows_of(view);
 }
 
 static cs_channels parameters_of(const convstep_tensor *view) {
   return (cs_channels){view->data, view->dtype, 0, cs_stride(view, 0), cs_stride(view, 1)};
 }
 
-static cs_indices indices_of(const convstep_tensor *view) { return (cs_indices){view->data, cs_stride(view, 0)}; }
+static cs_indices indices_of(const convstep_tensor *view) {
+  return (cs_indices){view->data, cs_stride(view, 0)};
+}
 
 static cs_conv1d describe(const convstep_conv1d_args *a, int64_t rows) {
   const bool ragged = cs_is_given(&a->token_offsets);
   return (cs_conv1d){.rows = rows,
                      .channels = a->x.shape[1],
                      .slot_count = a->state.shape[0],
-                     .tokens = (int)(ragged ? a->x.shape[0] : a->x.rank == 3 ? a->x.shape[2] : 1),
+                     .tokens = (int)(ragged           ? a->x.shape[0]
+                                     : a->x.rank == 3 ? a->x.shape[2]
+                                                      : 1),
                      .taps = (int)a->weight.shape[1],
                      .columns = (int)a->state.shape[2],
                      .x = tokens_of(&a->x, ragged),
@@ -111,7 +119,8 @@ static cs_conv1d describe(const convstep_conv1d_args *a, int64_t rows) {
 static convstep_status prepare(const convstep_context *context, const convstep_conv1d_args *args, call *c) {
   const convstep_conv1d_args *a = &c->args;
   CS_TRY(cs_check_pointer("context", context));
-  CS_TRY(cs_read_struct("args", args, CS_SIZE_THROUGH(convstep_conv1d_args, stream), &c->args, sizeof c->args));
+  CS_TRY(
+      cs_read_struct("args", args, CS_SIZE_THROUGH(convstep_conv1d_args, stream), &c->args, sizeof c->args));
   const cs_operand operands[OPERANDS] = {{"x", &a->x, CS_INPUT},
                                          {"state", &a->state, CS_INPUT},
                                          {"weight", &a->weight, CS_INPUT},

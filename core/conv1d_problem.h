@@ -94,7 +94,9 @@ CS_INLINE cs_row cs_resolve_row(const cs_conv1d *p, int64_t index) {
 }
 
 /* The column after `column`, around the ring. */
-CS_INLINE int cs_next_column(const cs_conv1d *p, int column) { return column + 1 == p->columns ? 0 : column + 1; }
+CS_INLINE int cs_next_column(const cs_conv1d *p, int column) {
+  return column + 1 == p->columns ? 0 : column + 1;
+}
 
 /* The step that serving spends its time in: four taps, one token a row, one 16-bit type, and a history
  * in the first three columns that moves up by one. */

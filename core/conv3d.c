@@ -28,7 +28,8 @@ typedef struct {
 
 static convstep_status read_plain_weight(const convstep_tensor *view, unsigned dtypes, int64_t in_channels,
                                          convstep_math math, cs_weight *weight) {
-  CS_TRY(cs_expect("weight", view, dtypes, "(Cout, Cin, 3, 3, 3)", 5, (int64_t[]){CS_ANY, in_channels, 3, 3, 3}));
+  CS_TRY(cs_expect("weight", view, dtypes, "(Cout, Cin, 3, 3, 3)", 5,
+                   (int64_t[]){CS_ANY, in_channels, 3, 3, 3}));
   CS_TRY(cs_check_channels("weight", view->shape[0]));
   CS_TRY(cs_check_channels("weight", view->shape[1]));
   *weight = (cs_weight){cs_volume_of(view), view->shape[0], view->shape[1], view->dtype, math, NULL};
@@ -68,7 +69,8 @@ static convstep_status check_shapes(const convstep_context *context, call *c, cs
   CS_TRY(cs_expect("cache", &a->cache, like_x, "(B, Cin, 0 to 2, H, W)", 5,
                    (int64_t[]){x[0], x[1], CS_ANY, x[3], x[4]}));
   if (cs_is_given(&a->cache) && a->cache.shape[2] > 2)
-    return cs_fail(CONVSTEP_ERROR_SHAPE, "cache has %" PRId64 " frames, expected at most 2", a->cache.shape[2]);
+    return cs_fail(CONVSTEP_ERROR_SHAPE, "cache has %" PRId64 " frames, expected at most 2",
+                   a->cache.shape[2]);
   CS_TRY(cs_expect("bias", &a->bias, like_x | CS_DTYPE(CONVSTEP_F32), "(Cout)", 1, &weight->out_channels));
   CS_TRY(cs_expect("residual", &a->residual, like_x, "(B, Cout, Tc, H, W)", 5, output));
   CS_TRY(cs_expect("y", &a->y, cs_output_types(context, a->x.dtype), "(B, Cout, Tc, H, W)", 5, output));
@@ -98,7 +100,9 @@ static cs_conv3d describe(const convstep_conv3d_args *a, const cs_weight *weight
   const cs_frame oldest = {p.cached_frames ? CS_CACHE : CS_X, 0}, zeros = {CS_ABSENT, 0};
   for (int t = 0; t < 2; t++) {
     const int index = t - (2 - p.cached_frames);
-    p.history[t] = index >= 0 ? (cs_frame){CS_CACHE, index} : a->history == CONVSTEP_FILL_REPLICATE ? oldest : zeros;
+    p.history[t] = index >= 0                              ? (cs_frame){CS_CACHE, index}
+                   : a->history == CONVSTEP_FILL_REPLICATE ? oldest
+                                                           : zeros;
   }
   return p;
 }
@@ -124,7 +128,8 @@ static convstep_status prepare(const convstep_context *context, const convstep_c
   cs_weight weight = {0};
   CS_TRY(check_shapes(context, c, &weight));
 
-  c->problem = (cs_problem){.operation = CONVSTEP_CONV3D, .stream = a->stream, .conv3d = describe(a, &weight)};
+  c->problem =
+      (cs_problem){.operation = CONVSTEP_CONV3D, .stream = a->stream, .conv3d = describe(a, &weight)};
   c->choice = (cs_choice){0};
   return cs_box_count(c->problem.conv3d.size) ? cs_choose(context, &c->problem, &c->choice) : CONVSTEP_OK;
 }
@@ -157,7 +162,8 @@ static convstep_status prepare_pack(const convstep_context *context, const convs
                                     pack_call *c) {
   cs_weight *weight = &c->record.weight;
   CS_TRY(cs_check_pointer("context", context));
-  CS_TRY(cs_read_struct("args", args, CS_SIZE_THROUGH(convstep_pack_args, buffer_bytes), &c->args, sizeof c->args));
+  CS_TRY(cs_read_struct("args", args, CS_SIZE_THROUGH(convstep_pack_args, buffer_bytes), &c->args,
+                        sizeof c->args));
   CS_TRY(cs_check_option("math", (int)c->args.math, 2, "convstep_math"));
   c->operand = (cs_operand){"weight", &c->args.weight, CS_INPUT};
   CS_TRY(cs_check_views(&c->operand, 1));
@@ -168,8 +174,10 @@ static convstep_status prepare_pack(const convstep_context *context, const convs
       .x = {.dtype = weight->dtype, .rank = 5, .shape = {1, weight->in_channels, 1, 1, 1}},
       .y = {.dtype = weight->dtype}};
   const cs_problem problem = {.operation = CONVSTEP_CONV3D, .conv3d = describe(&pixel, weight)};
+  convstep_context any_variant = *context;
+  any_variant.forced_variant = -1;
   cs_choice choice;
-  CS_TRY(cs_choose(context, &problem, &choice));
+  CS_TRY(cs_choose(&any_variant, &problem, &choice));
   c->kernel = choice.kernel;
   c->record.bytes = c->kernel->packing->bytes(c->kernel, weight);
   return CONVSTEP_OK;

@@ -40,8 +40,8 @@ typedef struct cs_weight {
   cs_volume plain;
   int64_t out_channels, in_channels;
   convstep_dtype dtype;
-  convstep_math math;   /* the most that a packed weight serves */
-  const void *format;   /* null: plain; else the cs_packing that wrote plain.data */
+  convstep_math math; /* the most that a packed weight serves */
+  const void *format; /* null: plain; else the cs_packing that wrote plain.data */
 } cs_weight;
 
 enum { CS_ABSENT = -1, CS_CACHE = 0, CS_X = 1 };

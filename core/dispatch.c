@@ -28,7 +28,8 @@ static const cs_kernel *entry_at(const convstep_context *context, int index, int
   return NULL;
 }
 
-convstep_status convstep_kernel_at(const convstep_context *context, int32_t index, convstep_kernel_info *info) {
+convstep_status convstep_kernel_at(const convstep_context *context, int32_t index,
+                                   convstep_kernel_info *info) {
   CS_TRY(cs_check_pointer("context", context));
   if (index < 0)
     return cs_fail(CONVSTEP_ERROR_ARGUMENT, "index is %d, expected 0 or more", index);
@@ -40,7 +41,8 @@ convstep_status convstep_kernel_at(const convstep_context *context, int32_t inde
                                    .is_variant = variant >= 0,
                                    .name = name_of(kernel, variant),
                                    .unavailable = why_unavailable(context, kernel)};
-  return cs_write_struct("info", info, CS_SIZE_THROUGH(convstep_kernel_info, unavailable), &found, sizeof found);
+  return cs_write_struct("info", info, CS_SIZE_THROUGH(convstep_kernel_info, unavailable), &found,
+                         sizeof found);
 }
 
 convstep_status cs_force_kernel(convstep_context *context, const char *name) {
@@ -56,8 +58,9 @@ convstep_status cs_force_kernel(convstep_context *context, const char *name) {
     context->forced_variant = variant;
     return CONVSTEP_OK;
   }
-  return cs_fail(CONVSTEP_ERROR_UNAVAILABLE, "kernel '%.64s' is none of the %s backend's: see `convstep info`",
-                 name, context->backend->name);
+  return cs_fail(CONVSTEP_ERROR_UNAVAILABLE,
+                 "kernel '%.64s' is none of the %s backend's: see `convstep info`", name,
+                 context->backend->name);
 }
 
 static const char *why_declined(const convstep_context *context, const cs_kernel *kernel,
@@ -94,8 +97,8 @@ convstep_status cs_choose(const convstep_context *context, const cs_problem *pro
       (void)fprintf(stderr, "convstep: %s: %s %s declines: %s\n", operation, context->backend->name, declined,
                     reason);
   }
-  return cs_fail(CONVSTEP_ERROR_UNSUPPORTED, "%s kernel '%s' declines this %s step: %s", context->backend->name,
-                 declined, operation, reason);
+  return cs_fail(CONVSTEP_ERROR_UNSUPPORTED, "%s kernel '%s' declines this %s step: %s",
+                 context->backend->name, declined, operation, reason);
 }
 
 convstep_status cs_run(const convstep_context *context, const cs_problem *problem, const cs_choice *choice) {
@@ -104,6 +107,7 @@ convstep_status cs_run(const convstep_context *context, const cs_problem *proble
 
 convstep_status cs_report(const cs_choice *choice, convstep_plan *plan) {
   const convstep_plan report = {.workspace_bytes = cs_with_slack(choice->plan.workspace_bytes),
-                                .kernel = choice->kernel ? name_of(choice->kernel, choice->plan.variant) : "none"};
+                                .kernel =
+                                    choice->kernel ? name_of(choice->kernel, choice->plan.variant) : "none"};
   return cs_write_struct("plan", plan, CS_SIZE_THROUGH(convstep_plan, kernel), &report, sizeof report);
 }

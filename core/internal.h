@@ -95,7 +95,8 @@ struct convstep_context {
 };
 
 /* Sets this thread's message and returns `status`. */
-convstep_status cs_fail(convstep_status status, const char *format, ...) __attribute__((format(printf, 2, 3)));
+convstep_status cs_fail(convstep_status status, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
 
 #ifdef __cplusplus
 }

@@ -11,11 +11,13 @@ typedef struct {
   cs_choice choice;
 } call;
 
-static convstep_status prepare(const convstep_context *context, const convstep_norm_silu_args *args, call *c) {
+static convstep_status prepare(const convstep_context *context, const convstep_norm_silu_args *args,
+                               call *c) {
   const convstep_norm_silu_args *a = &c->args;
   const int64_t *x = a->x.shape;
   CS_TRY(cs_check_pointer("context", context));
-  CS_TRY(cs_read_struct("args", args, CS_SIZE_THROUGH(convstep_norm_silu_args, stream), &c->args, sizeof c->args));
+  CS_TRY(cs_read_struct("args", args, CS_SIZE_THROUGH(convstep_norm_silu_args, stream), &c->args,
+                        sizeof c->args));
   c->operands[0] = (cs_operand){"x", &a->x, CS_INPUT};
   c->operands[1] = (cs_operand){"gamma", &a->gamma, CS_INPUT};
   c->operands[2] = (cs_operand){"y", &a->y, CS_OUTPUT, &a->x};

@@ -13,7 +13,8 @@ convstep_tensor convstep_dense(void *data, convstep_dtype dtype, int32_t rank, c
   return view;
 }
 
-static convstep_status check_conversion(const void *to, const void *from, convstep_dtype dtype, size_t count) {
+static convstep_status check_conversion(const void *to, const void *from, convstep_dtype dtype,
+                                        size_t count) {
   if (dtype < CONVSTEP_BF16 || dtype > CONVSTEP_F32)
     return cs_fail(CONVSTEP_ERROR_DTYPE, "dtype is %d, expected that of bf16, fp16 or fp32", (int)dtype);
   if (count == 0)

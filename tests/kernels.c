@@ -11,7 +11,8 @@ const kernel *kernels_for(convstep_operation operation) {
   static kernel lists[3][MAX_KERNELS];
   kernel *next = lists[operation];
   const bool listed = next->name;
-  for (convstep_backend backend = CONVSTEP_BACKEND_CUDA; !listed && backend <= CONVSTEP_BACKEND_CPU; backend++) {
+  for (convstep_backend backend = CONVSTEP_BACKEND_CUDA; !listed && backend <= CONVSTEP_BACKEND_CPU;
+       backend++) {
     convstep_context *context = open_context(backend, NULL, 0);
     convstep_kernel_info k;
     for (int i = 0; context && (k = kernel_at(context, i)).name; i++)
@@ -82,8 +83,8 @@ void check_everywhere(trial t, bool exact, const char *label) {
     parent = k->is_variant ? parent : count;
     count++;
     const verdict v = compare(got, &want), across = compare(got, &results[0]);
-    cr_expect(is_acceptable(v, &t, &want), "%s on %s: error %.2e, worst %.2f last places, carry %s", label, k->name,
-              v.error, v.worst, v.carry_exact ? "exact" : "differs");
+    cr_expect(is_acceptable(v, &t, &want), "%s on %s: error %.2e, worst %.2f last places, carry %s", label,
+              k->name, v.error, v.worst, v.carry_exact ? "exact" : "differs");
     cr_expect(is_acceptable((verdict){across.error / 2, across.worst / 2, across.carry_exact}, &t, &want),
               "%s on %s: %.2e from the first kernel", label, k->name, across.error);
     cr_expect(fast || same_bits(got, &results[parent]), "%s on %s: the tile changes bits", label, k->name);

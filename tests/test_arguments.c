@@ -3,14 +3,15 @@
 
 #include "kernels.h"
 
-static void expect_refusal(const staged *s, const trial *original, const step_args *args, convstep_status status,
-                           const char *message) {
+static void expect_refusal(const staged *s, const trial *original, const step_args *args,
+                           convstep_status status, const char *message) {
   const convstep_status got = run_step(s->context, original->operation, args);
   cr_expect_eq(got, status, "'%s': status %d", message, got);
   cr_expect(strstr(convstep_last_error(), message), "'%s' is not in '%s'", message, convstep_last_error());
   fetch(s, true);
   for (int b = 0; b < original->block_count; b++)
-    cr_expect(memcmp(original->blocks[b].data, s->source->blocks[b].data, original->blocks[b].bytes) == 0, "'%s' wrote", message);
+    cr_expect(memcmp(original->blocks[b].data, s->source->blocks[b].data, original->blocks[b].bytes) == 0,
+              "'%s' wrote", message);
 }
 
 /* Spoils a fresh copy `a` of the staged arguments. */
@@ -48,7 +49,8 @@ static void spoil_conv3d(const staged *s, const trial *original) {
   REFUSED(conv3d, a->history = -1, ARGUMENT, "history is -1");
   REFUSED(conv3d, a->math = 2, ARGUMENT, "math is 2");
   REFUSED(conv3d, a->packed_weight = &blank, ARGUMENT, "both given");
-  REFUSED(conv3d, (a->packed_weight = &blank, a->weight = (convstep_tensor){0}), ARGUMENT, "packed_weight was not filled");
+  REFUSED(conv3d, (a->packed_weight = &blank, a->weight = (convstep_tensor){0}), ARGUMENT,
+          "packed_weight was not filled");
   REFUSED(conv3d, a->x.dtype = CONVSTEP_F32, DTYPE, "x is fp32, expected bf16 or fp16");
   REFUSED(conv3d, a->cache.dtype = CONVSTEP_F16, DTYPE, "cache is fp16, expected bf16");
   REFUSED(conv3d, a->y.dtype = CONVSTEP_F32, DTYPE, "y is fp32, expected bf16");
@@ -58,29 +60,35 @@ static void spoil_conv3d(const staged *s, const trial *original) {
   REFUSED(conv3d, a->x.shape[2] = 0, SHAPE, "x has no frames");
   REFUSED(conv3d, a->x.shape[3] = -4, SHAPE, "x has shape (2, 8, 2, -4, 8)");
   REFUSED(conv3d, a->cache.shape[2] = 3, SHAPE, "cache has 3 frames");
-  REFUSED(conv3d, a->weight.shape[1] = 7, SHAPE, "weight has shape (8, 7, 3, 3, 3), expected (Cout, Cin, 3, 3, 3) = (*, 8, 3, 3, 3)");
+  REFUSED(conv3d, a->weight.shape[1] = 7, SHAPE,
+          "weight has shape (8, 7, 3, 3, 3), expected (Cout, Cin, 3, 3, 3) = (*, 8, 3, 3, 3)");
   REFUSED(conv3d, a->residual.shape[4] = 7, SHAPE, "residual has shape");
   REFUSED(conv3d, a->cache_out.shape[2] = 1, SHAPE, "cache_out has shape");
   REFUSED(conv3d, a->x.shape[1] = CONVSTEP_MAX_CHANNELS + 1, SHAPE, "x has 65537 channels");
-  REFUSED(conv3d, a->x.shape[0] = a->x.shape[3] = a->x.shape[4] = CONVSTEP_MAX_SIZE, SHAPE, "more than 2^40 elements");
+  REFUSED(conv3d, a->x.shape[0] = a->x.shape[3] = a->x.shape[4] = CONVSTEP_MAX_SIZE, SHAPE,
+          "more than 2^40 elements");
   REFUSED(conv3d, a->x.strides[1] = INT64_MAX, SHAPE, "spans more than 2^40");
   REFUSED(conv3d, a->x.strides[0] = INT64_MIN, SHAPE, "spans more than 2^40");
   REFUSED(conv3d, a->y.data = a->x.data, OVERLAP, "y overlaps x");
   REFUSED(conv3d, a->cache_out = a->cache, OVERLAP, "cache_out overlaps cache");
-  REFUSED(conv3d, a->residual.data = (char *)a->y.data + 2, OVERLAP, "y overlaps residual without being the very same view");
+  REFUSED(conv3d, a->residual.data = (char *)a->y.data + 2, OVERLAP,
+          "y overlaps residual without being the very same view");
   REFUSED(conv3d, a->y.strides[3] = 0, OVERLAP, "y is an output, but its strides");
   REFUSED(conv3d, a->workspace = a->x.data, OVERLAP, "workspace overlaps x");
   REFUSED(conv3d, a->workspace = NULL, ARGUMENT, "workspace points to null");
   REFUSED(conv3d, a->workspace_bytes--, WORKSPACE, "workspace has");
 }
 
-Test(arguments, conv3d) { on_each_backend(conv3d_trial(&(conv3d_case){2, 8, 8, 2, 4, 8, .with_residual = true}), spoil_conv3d); }
+Test(arguments, conv3d) {
+  on_each_backend(conv3d_trial(&(conv3d_case){2, 8, 8, 2, 4, 8, .with_residual = true}), spoil_conv3d);
+}
 
 static void spoil_conv1d(const staged *s, const trial *original) {
   REFUSED(conv1d, a->activation = 5, ARGUMENT, "activation is 5");
   REFUSED(conv1d, a->state_out = (convstep_tensor){0}, ARGUMENT, "state_out is missing");
   REFUSED(conv1d, a->accepted_tokens = a->slots, ARGUMENT, "accepted_tokens needs window");
-  REFUSED(conv1d, (a->ring_positions = a->slots, a->window = CONVSTEP_WINDOW_FIRST), ARGUMENT, "ring_positions needs window");
+  REFUSED(conv1d, (a->ring_positions = a->slots, a->window = CONVSTEP_WINDOW_FIRST), ARGUMENT,
+          "ring_positions needs window");
   REFUSED(conv1d, a->slots.dtype = CONVSTEP_F32, DTYPE, "slots is fp32, expected int32");
   REFUSED(conv1d, a->state_out.dtype = CONVSTEP_F16, DTYPE, "state_out is fp16, expected bf16");
   REFUSED(conv1d, a->slots.shape[0] = 3, SHAPE, "slots has shape (3), expected (B) = (4)");
@@ -88,12 +96,15 @@ static void spoil_conv1d(const staged *s, const trial *original) {
   REFUSED(conv1d, a->state.shape[2] = 2, SHAPE, "state has 2 columns, expected at least W - 1 = 3");
   REFUSED(conv1d, a->weight.shape[1] = 5, SHAPE, "weight has W = 5");
   REFUSED(conv1d, a->bias.shape[0] = 15, SHAPE, "bias has shape (15)");
-  REFUSED(conv1d, (a->slots = (convstep_tensor){0}, a->state.shape[0] = a->state_out.shape[0] = 3), SHAPE, "state has 3 slots");
+  REFUSED(conv1d, (a->slots = (convstep_tensor){0}, a->state.shape[0] = a->state_out.shape[0] = 3), SHAPE,
+          "state has 3 slots");
   REFUSED(conv1d, a->y.data = (char *)a->x.data + 32, OVERLAP, "y overlaps x without");
   REFUSED(conv1d, a->weight.data = a->state.data, OVERLAP, "state_out overlaps weight");
 }
 
-Test(arguments, conv1d) { on_each_backend(conv1d_trial(&(conv1d_case){4, 16, .in_place = true, .slots = true}), spoil_conv1d); }
+Test(arguments, conv1d) {
+  on_each_backend(conv1d_trial(&(conv1d_case){4, 16, .in_place = true, .slots = true}), spoil_conv1d);
+}
 
 static void spoil_norm(const staged *s, const trial *original) {
   REFUSED(norm, a->gamma.shape[0] = 7, SHAPE, "gamma has shape (7)");
@@ -114,9 +125,10 @@ Test(arguments, disjoint_slices_of_one_buffer_are_fine) {
 
 Test(arguments, an_empty_batch_needs_no_memory) {
   convstep_context *context = open_context(CONVSTEP_BACKEND_AUTO, NULL, 0);
-  const convstep_conv3d_args a = {sizeof a, .x = convstep_dense(NULL, CONVSTEP_BF16, 5, (int64_t[]){0, 1, 1, 4, 4}),
-                                  .weight = convstep_dense(NULL, CONVSTEP_BF16, 5, (int64_t[]){1, 1, 3, 3, 3}),
-                                  .y = convstep_dense(NULL, CONVSTEP_BF16, 5, (int64_t[]){0, 1, 1, 4, 4})};
+  const convstep_conv3d_args a = {
+      sizeof a, .x = convstep_dense(NULL, CONVSTEP_BF16, 5, (int64_t[]){0, 1, 1, 4, 4}),
+      .weight = convstep_dense(NULL, CONVSTEP_BF16, 5, (int64_t[]){1, 1, 3, 3, 3}),
+      .y = convstep_dense(NULL, CONVSTEP_BF16, 5, (int64_t[]){0, 1, 1, 4, 4})};
   convstep_plan plan = {sizeof plan};
   cr_expect_eq(convstep_conv3d_plan(context, &a, &plan), CONVSTEP_OK);
   cr_expect_eq(plan.workspace_bytes, 0);
@@ -142,7 +154,8 @@ Test(arguments, a_newer_callers_struct_works_until_it_sets_a_new_field) {
 
 Test(arguments, a_weight_packed_elsewhere_is_refused) {
   trial t = conv3d_trial(&(conv3d_case){1, 8, 8, 1, 4, 4, .packed = true});
-  convstep_context *reference = open_context(CONVSTEP_BACKEND_REFERENCE, NULL, 0), *cpu = open_context(CONVSTEP_BACKEND_CPU, NULL, 0);
+  convstep_context *reference = open_context(CONVSTEP_BACKEND_REFERENCE, NULL, 0),
+                   *cpu = open_context(CONVSTEP_BACKEND_CPU, NULL, 0);
   staged s;
   must(stage(reference, &t, &s));
   cr_expect_eq(convstep_conv3d_step(reference, &s.args.conv3d), CONVSTEP_OK);
@@ -160,7 +173,8 @@ Test(arguments, host_memory_on_cuda_is_refused_or_works) {
     cr_skip_test("no CUDA device");
   trial t = conv1d_trial(&(conv1d_case){2, 8});
   const convstep_status status = convstep_conv1d_step(context, &t.args.conv1d);
-  cr_expect(status == CONVSTEP_OK || strstr(convstep_last_error(), "x is in host memory"), "%s", convstep_last_error());
+  cr_expect(status == CONVSTEP_OK || strstr(convstep_last_error(), "x is in host memory"), "%s",
+            convstep_last_error());
   cr_expect_eq(convstep_synchronize(context, NULL), CONVSTEP_OK);
   convstep_context_destroy(context);
   trial_free(&t);
@@ -168,17 +182,24 @@ Test(arguments, host_memory_on_cuda_is_refused_or_works) {
 
 /* Asked before anything is allocated, for layers far larger than this machine could run. */
 Test(arguments, workspace_stays_within_the_packed_weights_and_64_mb) {
-  const int64_t layers[][6] = {{1, 96, 96, 4, 720, 1280}, {1, 1024, 8192, 1, 30, 53}, {2, 256, 128, 17, 7200, 12801}, {1, 65536, 8, 3, 64, 64}};
+  const int64_t layers[][6] = {{1, 96, 96, 4, 720, 1280},
+                               {1, 1024, 8192, 1, 30, 53},
+                               {2, 256, 128, 17, 7200, 12801},
+                               {1, 65536, 8, 3, 64, 64}};
   EACH_KERNEL(k, CONVSTEP_CONV3D)
     for (int i = 0; i < 2 * CS_COUNT(layers) && !k->is_variant; i++) {
       const int64_t *n = layers[i / 2];
-      const convstep_conv3d_args a = {sizeof a, .x = convstep_dense(NULL, CONVSTEP_BF16, 5, (int64_t[]){n[0], n[1], n[3], n[4], n[5]}),
-                                      .weight = convstep_dense(NULL, CONVSTEP_BF16, 5, (int64_t[]){n[2], n[1], 3, 3, 3}),
-                                      .y = convstep_dense(NULL, CONVSTEP_BF16, 5, (int64_t[]){n[0], n[2], n[3], n[4], n[5]}), .math = i % 2};
+      const convstep_conv3d_args a = {
+          sizeof a, .x = convstep_dense(NULL, CONVSTEP_BF16, 5, (int64_t[]){n[0], n[1], n[3], n[4], n[5]}),
+          .weight = convstep_dense(NULL, CONVSTEP_BF16, 5, (int64_t[]){n[2], n[1], 3, 3, 3}),
+          .y = convstep_dense(NULL, CONVSTEP_BF16, 5, (int64_t[]){n[0], n[2], n[3], n[4], n[5]}),
+          .math = i % 2};
       convstep_plan plan = {sizeof plan};
       size_t packed = 0;
       must(convstep_conv3d_plan(k->context, &a, &plan));
-      must(convstep_conv3d_pack_size(k->context, &(convstep_pack_args){sizeof(convstep_pack_args), a.weight, a.math}, &packed));
-      cr_expect_leq(plan.workspace_bytes, packed + CONVSTEP_MAX_SCRATCH_BYTES, "layer %d on %s", i / 2, k->name);
+      must(convstep_conv3d_pack_size(
+          k->context, &(convstep_pack_args){sizeof(convstep_pack_args), a.weight, a.math}, &packed));
+      cr_expect_leq(plan.workspace_bytes, packed + CONVSTEP_MAX_SCRATCH_BYTES, "layer %d on %s", i / 2,
+                    k->name);
     }
 }

@@ -4,7 +4,10 @@
 #include "element.h"
 #include "kernels.h"
 
-#define CASE(...) {#__VA_ARGS__, {__VA_ARGS__}}
+#define CASE(...)                                                                                            \
+  {                                                                                                          \
+#__VA_ARGS__, { __VA_ARGS__ }                                                                            \
+  }
 #define SERVING .in_place = true, .slots = true, .bad_indices = true
 
 static const struct {
@@ -35,7 +38,8 @@ static const struct {
     CASE(37, 96, SERVING, .x_dtype = CONVSTEP_F16, .state_dtype = CONVSTEP_F16, .weight_dtype = CONVSTEP_F16),
     CASE(37, 96, SERVING, .ring = true, .tokens = 7, .extra_columns = 2, .x = CHANNELS_LAST),
     CASE(37, 96, SERVING, .speculative = true, .tokens = 3, .extra_columns = 2, .x = CHANNELS_LAST),
-    CASE(37, 96, SERVING, .speculative = true, .ragged = true, .tokens = 4, .extra_columns = 2, .state = FRAMES_FIRST),
+    CASE(37, 96, SERVING, .speculative = true, .ragged = true, .tokens = 4, .extra_columns = 2,
+         .state = FRAMES_FIRST),
     CASE(37, 96, SERVING, .choices = true, .history_first = true, .extra_columns = 2),
 };
 
@@ -58,10 +62,18 @@ Test(conv1d, random_shapes_strides_and_options) {
   for (uint64_t seed = 1; seed <= 600; seed++) {
     uint64_t random = seed << 32;
     const uint64_t bits = mix(seed);
-    conv1d_case c = {.rows = draw(&random, 1, 20), .no_bias = bits & 1, .no_activation = bits >> 1 & 1, .in_place = bits >> 2 & 3,
-                     .keep_padding = bits >> 4 & 1, .slots = bits >> 5 & 1, .choices = (bits >> 6 & 3) == 0,
-                     .ragged = (bits >> 8 & 3) == 0, .bad_indices = bits >> 10 & 1, .history_first = (bits >> 11 & 3) == 1,
-                     .ring = (bits >> 11 & 3) == 2, .speculative = (bits >> 11 & 3) == 3};
+    conv1d_case c = {.rows = draw(&random, 1, 20),
+                     .no_bias = bits & 1,
+                     .no_activation = bits >> 1 & 1,
+                     .in_place = bits >> 2 & 3,
+                     .keep_padding = bits >> 4 & 1,
+                     .slots = bits >> 5 & 1,
+                     .choices = (bits >> 6 & 3) == 0,
+                     .ragged = (bits >> 8 & 3) == 0,
+                     .bad_indices = bits >> 10 & 1,
+                     .history_first = (bits >> 11 & 3) == 1,
+                     .ring = (bits >> 11 & 3) == 2,
+                     .speculative = (bits >> 11 & 3) == 3};
     c.channels = draw(&random, 1, 40) * (bits >> 13 & 3 ? 8 : 1);
     c.tokens = (int)draw(&random, 0, 5);
     c.taps = (int)draw(&random, 2, 4);
@@ -80,10 +92,12 @@ Test(conv1d, random_shapes_strides_and_options) {
 
 Test(conv1d, the_carry_keeps_denormals_and_nan_payloads) {
   for (int i = 0; i < 4; i++) {
-    trial t = conv1d_trial(&(conv1d_case){256, 256, .state_dtype = i % 2 ? CONVSTEP_F16 : CONVSTEP_BF16,
-                                          .x_dtype = i % 2 ? CONVSTEP_F16 : CONVSTEP_BF16, .extra_columns = i / 2});
+    trial t =
+        conv1d_trial(&(conv1d_case){256, 256, .state_dtype = i % 2 ? CONVSTEP_F16 : CONVSTEP_BF16,
+                                    .x_dtype = i % 2 ? CONVSTEP_F16 : CONVSTEP_BF16, .extra_columns = i / 2});
     for (int64_t at = 0; at < count_elements(&t.args.conv1d.state); at++)
-      *(uint16_t *)element_at(&t.args.conv1d.x, at % (1 << 16)) = *(uint16_t *)element_at(&t.args.conv1d.state, at) = (uint16_t)at;
+      *(uint16_t *)element_at(&t.args.conv1d.x, at % (1 << 16)) =
+          *(uint16_t *)element_at(&t.args.conv1d.state, at) = (uint16_t)at;
     sample want = expect(&t), got;
     EACH_KERNEL(k, CONVSTEP_CONV1D) {
       cr_assert(sample_on(k, &t, &want, &got, "all patterns"));
@@ -98,7 +112,8 @@ Test(conv1d, the_carry_keeps_denormals_and_nan_payloads) {
 /* Sets every element to `values[its index in the last dimension]`. */
 static void set_columns(const convstep_tensor *view, const float *values) {
   for (int64_t i = 0; i < count_elements(view); i++)
-    cs_store(element_at(view, i), view->dtype, 0, values[view->rank == 3 || view->shape[1] == 4 ? i % view->shape[view->rank - 1] : 0]);
+    cs_store(element_at(view, i), view->dtype, 0,
+             values[view->rank == 3 || view->shape[1] == 4 ? i % view->shape[view->rank - 1] : 0]);
 }
 
 static void expect_everywhere(trial t, float value) {
@@ -123,7 +138,8 @@ Test(conv1d, silu_of_a_huge_negative_number_is_zero) {
 Test(conv1d, neither_products_nor_fp32_weights_are_rounded) {
   for (int i = 0; i < 2; i++) {
     const float step = i ? 0x1p-12F : 0x1p-7F;
-    trial t = conv1d_trial(&(conv1d_case){2, 64, .no_bias = true, .no_activation = true, .weight_dtype = i ? CONVSTEP_F32 : CONVSTEP_BF16});
+    trial t = conv1d_trial(&(conv1d_case){2, 64, .no_bias = true, .no_activation = true,
+                                          .weight_dtype = i ? CONVSTEP_F32 : CONVSTEP_BF16});
     set_columns(&t.args.conv1d.weight, (float[]){1 + step, -1, -step, 0});
     set_columns(&t.args.conv1d.state, (float[]){1 + 0x1p-7F, 1 + 0x1p-7F, 1});
     expect_everywhere(t, step * 0x1p-7F);
@@ -138,7 +154,8 @@ Test(conv1d, a_row_does_not_depend_on_batch_layout_or_grouping) {
   EACH_KERNEL(k, CONVSTEP_CONV1D) {
     cr_assert(sample_on(k, &together, &windows, &whole, "together"));
     for (layout pool = DENSE; pool <= CHANNELS_LAST; pool++) {
-      trial t = conv1d_trial(&(conv1d_case){ROWS, 136, TOKENS, .in_place = true, .x = CHANNELS_LAST, .state = pool});
+      trial t = conv1d_trial(
+          &(conv1d_case){ROWS, 136, TOKENS, .in_place = true, .x = CHANNELS_LAST, .state = pool});
       staged s;
       must(stage(k->context, &t, &s));
       for (int i = 0; i < ROWS * TOKENS; i++) {

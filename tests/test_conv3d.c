@@ -3,8 +3,12 @@
 
 #include "kernels.h"
 
-#define CASE(...) {#__VA_ARGS__, {__VA_ARGS__}}
-#define ALL_IN(how) .x = (how), .cache = (how), .weight = (how), .residual = (how), .y = (how), .cache_out = (how)
+#define CASE(...)                                                                                            \
+  {                                                                                                          \
+#__VA_ARGS__, { __VA_ARGS__ }                                                                            \
+  }
+#define ALL_IN(how)                                                                                          \
+  .x = (how), .cache = (how), .weight = (how), .residual = (how), .y = (how), .cache_out = (how)
 #define REPLICATE CONVSTEP_FILL_REPLICATE
 
 static const struct {
@@ -29,16 +33,19 @@ static const struct {
     CASE(1, 32, 40, 2, 18, 40, .dtype = CONVSTEP_F16, .with_residual = true),
     CASE(1, 32, 40, 2, 10, 35, .dtype = CONVSTEP_F16, .fp32_bias = true, ALL_IN(CHANNELS_LAST)),
     CASE(1, 24, 24, 1, 16, 32, .padding = REPLICATE, .no_bias = true, .no_carry = true),
-    CASE(2, 24, 16, 2, 17, 33, .padding = REPLICATE, ALL_IN(CHANNELS_LAST), .residual_in_place = true),
-    CASE(1, 20, 16, 2, 9, 27, .padding = REPLICATE, .residual_in_place = true, .fp32_bias = true),
+    CASE(2, 24, 24, 2, 17, 33, .padding = REPLICATE, ALL_IN(CHANNELS_LAST), .residual_in_place = true),
+    CASE(1, 20, 20, 2, 9, 27, .padding = REPLICATE, .residual_in_place = true, .fp32_bias = true),
     /* Fast math, with frames left over and with a short cache. */
     CASE(1, 48, 40, 2, 18, 40, .math = CONVSTEP_MATH_FAST),
-    CASE(1, 48, 40, 3, 11, 27, .math = CONVSTEP_MATH_FAST, ALL_IN(CHANNELS_LAST), .with_residual = true, .packed = true),
+    CASE(1, 48, 40, 3, 11, 27, .math = CONVSTEP_MATH_FAST, ALL_IN(CHANNELS_LAST), .with_residual = true,
+         .packed = true),
     CASE(1, 64, 32, 5, 9, 16, .math = CONVSTEP_MATH_FAST, .missing_frames = 2, .padding = REPLICATE),
-    CASE(1, 64, 32, 4, 9, 16, .math = CONVSTEP_MATH_FAST, .missing_frames = 1, .history = REPLICATE, .residual_in_place = true),
+    CASE(1, 64, 32, 4, 9, 16, .math = CONVSTEP_MATH_FAST, .missing_frames = 1, .history = REPLICATE,
+         .residual_in_place = true),
     /* More tiles than an H100 has SMs, so that blocks share tiles out and hand sums over. */
     CASE(1, 96, 136, 2, 112, 168, .with_residual = true),
     CASE(1, 112, 72, 3, 120, 200, ALL_IN(CHANNELS_LAST), .missing_frames = 2),
+    CASE(1, 64, 12, 3, 130, 230, .with_residual = true),
     CASE(1, 96, 72, 3, 152, 232, .math = CONVSTEP_MATH_FAST),
 };
 
@@ -65,7 +72,9 @@ Test(conv3d, first_chunks) {
     const layout how = i / 12 ? CHANNELS_LAST : DENSE;
     char label[32];
     (void)snprintf(label, sizeof label, "first chunk %d", i);
-    check((conv3d_case){1, 8, 8, 1 + i / 4 % 3, 3, 8, .missing_frames = 1 + i % 2, .history = i / 2 % 2, ALL_IN(how), .data = INTEGERS}, label);
+    check((conv3d_case){1, 8, 24, 1 + i / 4 % 3, 3, 8, .missing_frames = 1 + i % 2, .history = i / 2 % 2,
+                        ALL_IN(how), .data = INTEGERS},
+          label);
   }
 }
 
@@ -75,17 +84,21 @@ Test(conv3d, borders_of_tiny_frames) {
     const layout how = i % 2 ? CHANNELS_LAST : DENSE;
     char label[32];
     (void)snprintf(label, sizeof label, "tiny frame %d", i);
-    check((conv3d_case){1, 8, 8, 2, sides[i / 4][0], sides[i / 4][1], .padding = i / 2 % 2, ALL_IN(how), .data = INTEGERS}, label);
+    check((conv3d_case){1, 8, 24, 2, sides[i / 4][0], sides[i / 4][1], .padding = i / 2 % 2, ALL_IN(how),
+                        .data = INTEGERS},
+          label);
   }
 }
 
 Test(conv3d, one_size_above_65535) {
   check((conv3d_case){65537, 1, 2, 1, 1, 1}, "batch");
-  check((conv3d_case){1, 1, 2, 1, 65537, 1}, "height");
+  check((conv3d_case){1, 1, 17, 1, 65537, 1}, "height");
   check((conv3d_case){1, 1, 2, 1, 1, 65544}, "width");
 }
 
-static layout any_layout(uint64_t *random, layout usual) { return draw(random, 0, 2) ? usual : (layout)draw(random, DENSE, PAGED); }
+static layout any_layout(uint64_t *random, layout usual) {
+  return draw(random, 0, 2) ? usual : (layout)draw(random, DENSE, PAGED);
+}
 
 Test(conv3d, random_shapes_strides_and_options) {
   for (uint64_t seed = 1; seed <= 120; seed++) {
@@ -97,10 +110,23 @@ Test(conv3d, random_shapes_strides_and_options) {
     for (int i = 0; i < 6; i++)
       n[i] = draw(&random, 1, high[i]) * (i == 1 || i == 2 || i == 5 ? unit : 1);
     const uint64_t bits = mix(seed);
-    conv3d_case c = {n[0], n[1], n[2], n[3], n[4], n[5], .dtype = bits % 4 ? CONVSTEP_BF16 : CONVSTEP_F16,
-                     .missing_frames = (int)draw(&random, 0, 2), .history = bits >> 2 & 1, .padding = bits >> 3 & 1,
-                     .math = bits >> 4 & 1, .no_bias = bits >> 5 & 1, .fp32_bias = bits >> 6 & 1, .packed = bits >> 7 & 1,
-                     .with_residual = bits >> 8 & 1, .residual_in_place = (bits >> 9 & 3) == 0, .no_carry = (bits >> 11 & 3) == 0};
+    conv3d_case c = {n[0],
+                     n[1],
+                     n[2],
+                     n[3],
+                     n[4],
+                     n[5],
+                     .dtype = bits % 4 ? CONVSTEP_BF16 : CONVSTEP_F16,
+                     .missing_frames = (int)draw(&random, 0, 2),
+                     .history = bits >> 2 & 1,
+                     .padding = bits >> 3 & 1,
+                     .math = bits >> 4 & 1,
+                     .no_bias = bits >> 5 & 1,
+                     .fp32_bias = bits >> 6 & 1,
+                     .packed = bits >> 7 & 1,
+                     .with_residual = bits >> 8 & 1,
+                     .residual_in_place = (bits >> 9 & 3) == 0,
+                     .no_carry = (bits >> 11 & 3) == 0};
     layout *const layouts[] = {&c.x, &c.cache, &c.weight, &c.residual, &c.y, &c.cache_out};
     for (int i = 0; i < CS_COUNT(layouts); i++)
       *layouts[i] = any_layout(&random, usual);

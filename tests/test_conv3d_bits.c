@@ -5,41 +5,39 @@
 #include "element.h"
 #include "kernels.h"
 
-/* Asserts that each kernel gives for `other` what it gives for `plain`. Frees `other`. */
-static void expect_same(const trial *plain, const sample *windows, trial other, const char *label) {
-  EACH_KERNEL(k, CONVSTEP_CONV3D) {
-    sample a, b;
-    if (!sample_on(k, plain, windows, &a, label))
-      continue;
-    cr_assert(sample_on(k, &other, windows, &b, label), "%s: %s declines", label, k->name);
-    cr_expect(same_bits(&a, &b), "%s changes bits on %s", label, k->name);
-    sample_free(&a);
-    sample_free(&b);
-  }
-  trial_free(&other);
-}
-
 Test(conv3d_bits, any_layout_of_any_tensor) {
-  const char *const names[] = {"x", "cache", "weight", "residual", "y", "cache_out"};
-  const conv3d_case base = {2, 32, 16, 2, 9, 16, .with_residual = true};
-  trial plain = conv3d_trial(&base);
-  sample windows = expect(&plain);
-  for (int tensor = 0; tensor < CS_COUNT(names); tensor++)
-    for (layout how = CHANNELS_LAST; how <= PAGED; how++) {
-      conv3d_case c = base;
-      *(layout *[]){&c.x, &c.cache, &c.weight, &c.residual, &c.y, &c.cache_out}[tensor] = how;
-      expect_same(&plain, &windows, conv3d_trial(&c), names[tensor]);
+  enum { TENSORS = 6, OTHERS = TENSORS * PAGED + 1 };
+  const conv3d_case base = {2, 32, 24, 2, 9, 16, .with_residual = true};
+  trial plain = conv3d_trial(&base), others[OTHERS];
+  for (int i = 0; i < OTHERS; i++) {
+    conv3d_case c = base;
+    c.packed = i == OTHERS - 1;
+    if (!c.packed)
+      *(layout *[]){&c.x, &c.cache, &c.weight, &c.residual, &c.y, &c.cache_out}[i % TENSORS] =
+          CHANNELS_LAST + i / TENSORS;
+    others[i] = conv3d_trial(&c);
+  }
+  sample windows = expect(&plain), first, got;
+  EACH_KERNEL(k, CONVSTEP_CONV3D) {
+    if (!sample_on(k, &plain, &windows, &first, "dense"))
+      continue;
+    for (int i = 0; i < OTHERS; i++) {
+      cr_assert(sample_on(k, &others[i], &windows, &got, "other layout"), "%s declines case %d", k->name, i);
+      cr_expect(same_bits(&got, &first), "tensor %d in layout %d changes bits on %s", i % TENSORS,
+                CHANNELS_LAST + i / TENSORS, k->name);
+      sample_free(&got);
     }
-  conv3d_case packed = base;
-  packed.packed = true;
-  expect_same(&plain, &windows, conv3d_trial(&packed), "packing");
+    sample_free(&first);
+  }
+  for (int i = 0; i < OTHERS; i++)
+    trial_free(&others[i]);
   sample_free(&windows);
   trial_free(&plain);
 }
 
 Test(conv3d_bits, broadcast_inputs) {
   for (int dimension = 0; dimension < 5; dimension++) {
-    trial t = conv3d_trial(&(conv3d_case){2, 16, 8, 2, 5, 8, .with_residual = true, .data = INTEGERS});
+    trial t = conv3d_trial(&(conv3d_case){2, 16, 24, 2, 5, 8, .with_residual = true, .data = INTEGERS});
     convstep_conv3d_args *a = &t.args.conv3d;
     a->x.strides[dimension] = a->cache.strides[dimension] = a->weight.strides[dimension] = 0;
     a->residual.strides[dimension] = a->bias.strides[0] = 0;
@@ -71,7 +69,8 @@ static void run_in_chunks(const kernel *k, trial *t, const int *cuts) {
 }
 
 Test(conv3d_bits, any_cut_of_a_clip_and_of_a_batch) {
-  const int cuts[][19] = {{18}, {1, 4, 4, 4, 4, 1}, {17, 1}, {2, 3, 13}, {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1}};
+  const int cuts[][19] = {
+      {18}, {1, 4, 4, 4, 4, 1}, {17, 1}, {2, 3, 13}, {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1}};
   trial clip = conv3d_trial(&(conv3d_case){2, 40, 24, 18, 10, 16});
   sample windows = expect(&clip);
   EACH_KERNEL(k, CONVSTEP_CONV3D) {
@@ -100,7 +99,8 @@ Test(conv3d_bits, any_number_of_threads) {
       if (k->backend != CONVSTEP_BACKEND_CPU)
         continue;
       const kernel single = {k->name, k->backend, false, open_context(k->backend, k->name, 1)};
-      cr_assert(sample_on(k, &t, &windows, &team, "team") && sample_on(&single, &t, &windows, &alone, "alone"));
+      cr_assert(sample_on(k, &t, &windows, &team, "team") &&
+                sample_on(&single, &t, &windows, &alone, "alone"));
       cr_expect(same_bits(&team, &alone), "threads change bits on %s", k->name);
       sample_free(&team);
       sample_free(&alone);
@@ -115,7 +115,8 @@ Test(conv3d_bits, any_number_of_threads) {
 Test(conv3d_bits, the_carry_keeps_denormals_and_nan_payloads) {
   for (int i = 0; i < 6; i++) {
     const layout how = (layout[]){DENSE, CHANNELS_LAST, CROPPED}[i / 2];
-    trial t = conv3d_trial(&(conv3d_case){1, 32, 8, 2, 32, 32, .math = i % 2, .x = how, .cache = how, .cache_out = how});
+    trial t = conv3d_trial(
+        &(conv3d_case){1, 32, 24, 2, 32, 32, .math = i % 2, .x = how, .cache = how, .cache_out = how});
     for (int64_t bits = 0; bits < 1 << 16; bits++)
       *(uint16_t *)element_at(&t.args.conv3d.x, bits) = (uint16_t)bits;
     sample want = expect(&t), got;
@@ -136,16 +137,19 @@ Test(conv3d_bits, a_nan_or_an_infinity_reaches_only_its_window) {
     const int64_t frame = 2 + i / 4;
     trial clean = conv3d_trial(&(conv3d_case){1, CHANNELS, 32, FRAMES, HEIGHT, WIDTH, .math = i % 2});
     trial spoilt = trial_clone(&clean);
-    cs_store(element_at(&spoilt.args.conv3d.x, ((CHANNELS - 1L) * FRAMES + frame) * PIXELS + (int64_t)ROW * WIDTH + COLUMN),
+    cs_store(element_at(&spoilt.args.conv3d.x,
+                        ((CHANNELS - 1L) * FRAMES + frame) * PIXELS + (int64_t)ROW * WIDTH + COLUMN),
              CONVSTEP_BF16, 0, i / 2 % 2 ? NAN : INFINITY);
     sample windows = expect(&clean), before, after;
     EACH_KERNEL(k, CONVSTEP_CONV3D) {
-      if (!sample_on(k, &clean, &windows, &before, "clean") || !sample_on(k, &spoilt, &windows, &after, "spoilt"))
+      if (!sample_on(k, &clean, &windows, &before, "clean") ||
+          !sample_on(k, &spoilt, &windows, &after, "spoilt"))
         continue;
       int wrong = 0;
       for (int64_t at = 0; at < after.value_count; at++) {
         const int64_t lag = at / PIXELS % FRAMES - frame;
-        const bool reached = lag >= 0 && lag <= 2 && llabs(at / WIDTH % HEIGHT - ROW) <= 1 && llabs(at % WIDTH - COLUMN) <= 1;
+        const bool reached =
+            lag >= 0 && lag <= 2 && llabs(at / WIDTH % HEIGHT - ROW) <= 1 && llabs(at % WIDTH - COLUMN) <= 1;
         wrong += reached ? isfinite(after.values[at]) : after.values[at] != before.values[at];
       }
       cr_expect_eq(wrong, 0, "case %d on %s: %d outputs", i, k->name, wrong);
@@ -159,7 +163,7 @@ Test(conv3d_bits, a_nan_or_an_infinity_reaches_only_its_window) {
 }
 
 Test(conv3d_bits, weights_changed_in_place_are_seen) {
-  trial t = conv3d_trial(&(conv3d_case){1, 32, 16, 1, 4, 8, .no_bias = true});
+  trial t = conv3d_trial(&(conv3d_case){1, 32, 24, 1, 4, 8, .no_bias = true});
   const size_t bytes = (size_t)count_elements(&t.args.conv3d.weight) * 2;
   void *zeros = allocate(bytes, 1);
   sample windows = expect(&t);

@@ -7,7 +7,8 @@
 static double value_by_definition(uint16_t bits, int fraction_bits) {
   const int exponent = (bits & 0x7fff) >> fraction_bits, bias = (1 << (14 - fraction_bits)) - 1;
   const int fraction = bits & ((1 << fraction_bits) - 1);
-  return ldexp(exponent ? fraction + (1 << fraction_bits) : fraction, (exponent ? exponent : 1) - bias - fraction_bits);
+  return ldexp(exponent ? fraction + (1 << fraction_bits) : fraction,
+               (exponent ? exponent : 1) - bias - fraction_bits);
 }
 
 static uint16_t rounded(float value, convstep_dtype dtype) {
@@ -24,7 +25,9 @@ Test(elements, widening_and_rounding_to_nearest_even) {
     for (uint16_t bits = 0; bits < infinity; bits++) {
       float value = 0;
       must(convstep_to_float(&value, &bits, dtype, 1));
-      const float tie = (float)((value_by_definition(bits, fraction_bits) + value_by_definition(bits + 1, fraction_bits)) / 2);
+      const float tie =
+          (float)((value_by_definition(bits, fraction_bits) + value_by_definition(bits + 1, fraction_bits)) /
+                  2);
       wrong += value != value_by_definition(bits, fraction_bits) || rounded(-value, dtype) != (bits | 0x8000);
       wrong += rounded(tie, dtype) != bits + bits % 2 || rounded(nextafterf(tie, 0), dtype) != bits ||
                rounded(nextafterf(tie, INFINITY), dtype) != bits + 1;
@@ -39,11 +42,13 @@ Test(elements, widening_and_rounding_to_nearest_even) {
 Test(elements, kernels_convert_as_the_reference_does) {
   for (int i = 0; i < 4; i++) {
     const convstep_dtype half = i % 2 ? CONVSTEP_F16 : CONVSTEP_BF16;
-    trial t = conv1d_trial(&(conv1d_case){256, 256, .x_dtype = i / 2 ? half : CONVSTEP_F32, .state_dtype = i / 2 ? CONVSTEP_F32 : half});
+    trial t = conv1d_trial(&(conv1d_case){256, 256, .x_dtype = i / 2 ? half : CONVSTEP_F32,
+                                          .state_dtype = i / 2 ? CONVSTEP_F32 : half});
     const convstep_tensor *x = &t.args.conv1d.x;
     for (uint32_t at = 0; at < 1 << 16; at++) {
       const uint16_t bits = (uint16_t)at;
-      const float value = i / 2 ? cs_load(&bits, half, 0) : cs_float_from_bits(at << 16 | ((uint32_t)mix(at) & 0xf001));
+      const float value =
+          i / 2 ? cs_load(&bits, half, 0) : cs_float_from_bits(at << 16 | ((uint32_t)mix(at) & 0xf001));
       cs_store(x->data, x->dtype, at, isnan(value) ? 0 : value);
     }
     sample want = expect(&t), got;

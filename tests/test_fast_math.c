@@ -23,7 +23,8 @@ static void harden_frames(const convstep_tensor *view, hard_kind kind, int64_t f
   const int64_t pixels = (int64_t)SIDE * SIDE, frames = view->shape[2];
   for (int64_t i = 0; i < count_elements(view); i++)
     cs_store(view->data, view->dtype, i,
-             harden(kind, cs_load(view->data, view->dtype, i), i / pixels / frames, first_frame + i / pixels % frames, i % pixels));
+             harden(kind, cs_load(view->data, view->dtype, i), i / pixels / frames,
+                    first_frame + i / pixels % frames, i % pixels));
 }
 
 /* The largest error of one pixel, over its channels, beside the size of an average pixel. */
@@ -43,7 +44,8 @@ static double worst_pixel(const sample *got, const sample *want) {
 
 Test(fast_math, hard_data) {
   for (hard_kind kind = SMOOTH; kind < KINDS; kind++) {
-    trial t = conv3d_trial(&(conv3d_case){1, CHANNELS, CHANNELS, FRAMES, SIDE, SIDE, .math = CONVSTEP_MATH_FAST, .no_bias = true});
+    trial t = conv3d_trial(&(conv3d_case){1, CHANNELS, CHANNELS, FRAMES, SIDE, SIDE,
+                                          .math = CONVSTEP_MATH_FAST, .no_bias = true});
     harden_frames(&t.args.conv3d.cache, kind, 0);
     harden_frames(&t.args.conv3d.x, kind, 2);
     sample want = expect(&t), got, again;

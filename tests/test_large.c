@@ -31,15 +31,17 @@ static void check_in_place(trial t) {
 }
 
 Test(large, conv3d_input) {
-  check_in_place(conv3d_trial(&(conv3d_case){1, 64, 1, 1, 8200, 8200, .missing_frames = 2, .no_carry = true}));
+  check_in_place(
+      conv3d_trial(&(conv3d_case){1, 64, 1, 1, 8200, 8200, .missing_frames = 2, .no_carry = true}));
 }
 
 Test(large, conv3d_output) {
-  check_in_place(conv3d_trial(&(conv3d_case){1, 1, 64, 1, 8200, 8200, .missing_frames = 2, .y = CHANNELS_LAST}));
+  check_in_place(
+      conv3d_trial(&(conv3d_case){1, 1, 64, 1, 8200, 8200, .missing_frames = 2, .y = CHANNELS_LAST}));
 }
 
 Test(large, conv3d_strides) {
-  check_in_place(conv3d_trial(&(conv3d_case){3, 16, 16, 2, 9, 16, .x = FAR, .cache_out = FAR}));
+  check_in_place(conv3d_trial(&(conv3d_case){3, 16, 24, 2, 9, 16, .x = FAR, .cache_out = FAR}));
   check_in_place(conv3d_trial(&(conv3d_case){3, 16, 16, 2, 9, 15, .cache = FAR, .y = FAR}));
 }
 

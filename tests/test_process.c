@@ -31,7 +31,8 @@ static convstep_status create(convstep_context_options options) {
 Test(context, auto_prefers_cuda_unless_the_environment_says_otherwise) {
   unsetenv("CONVSTEP_BACKEND");
   const bool has_cuda = create((convstep_context_options){.backend = CONVSTEP_BACKEND_CUDA}) == CONVSTEP_OK;
-  cr_expect_eq(describe_new(CONVSTEP_BACKEND_AUTO, 0).backend, has_cuda ? CONVSTEP_BACKEND_CUDA : CONVSTEP_BACKEND_CPU);
+  cr_expect_eq(describe_new(CONVSTEP_BACKEND_AUTO, 0).backend,
+               has_cuda ? CONVSTEP_BACKEND_CUDA : CONVSTEP_BACKEND_CPU);
   setenv("CONVSTEP_BACKEND", "Reference", 1);
   cr_expect_eq(describe_new(CONVSTEP_BACKEND_AUTO, 0).backend, CONVSTEP_BACKEND_REFERENCE);
   cr_expect_eq(describe_new(CONVSTEP_BACKEND_CPU, 0).backend, CONVSTEP_BACKEND_CPU);
@@ -43,7 +44,8 @@ Test(context, auto_prefers_cuda_unless_the_environment_says_otherwise) {
 Test(context, what_is_absent_is_an_error) {
   setenv("CUDA_VISIBLE_DEVICES", "", 1);
   setenv("CONVSTEP_MAX_ISA", "BASELINE", 1);
-  cr_expect_eq(create((convstep_context_options){.backend = CONVSTEP_BACKEND_CUDA}), CONVSTEP_ERROR_UNAVAILABLE);
+  cr_expect_eq(create((convstep_context_options){.backend = CONVSTEP_BACKEND_CUDA}),
+               CONVSTEP_ERROR_UNAVAILABLE);
   cr_expect(strstr(convstep_last_error(), "backend cuda"));
   cr_expect_eq(create((convstep_context_options){.device = 99}), CONVSTEP_ERROR_UNAVAILABLE);
   cr_expect_eq(create((convstep_context_options){.kernel = "hopper"}), CONVSTEP_ERROR_UNAVAILABLE);
@@ -141,8 +143,10 @@ typedef struct {
 static void *call_from_thread(void *argument) {
   caller *c = argument;
   char expected[32];
-  c->right = runs_right(c->context, conv3d_trial(&worth_a_team)) && runs_right(c->context, conv1d_trial(&(conv1d_case){99, 2048}));
-  (void)convstep_conv3d_step(c->context, &(convstep_conv3d_args){sizeof(convstep_conv3d_args), .math = 10 + c->number});
+  c->right = runs_right(c->context, conv3d_trial(&worth_a_team)) &&
+             runs_right(c->context, conv1d_trial(&(conv1d_case){99, 2048}));
+  (void)convstep_conv3d_step(c->context,
+                             &(convstep_conv3d_args){sizeof(convstep_conv3d_args), .math = 10 + c->number});
   (void)pthread_barrier_wait(c->all_failed);
   (void)snprintf(expected, sizeof expected, "math is %d,", 10 + c->number);
   c->own_message = strstr(convstep_last_error(), expected);
@@ -151,7 +155,8 @@ static void *call_from_thread(void *argument) {
 
 Test(process, threads_share_a_context_but_not_their_messages) {
   enum { CALLERS = 6 };
-  convstep_context *contexts[] = {open_context(CONVSTEP_BACKEND_AUTO, NULL, 0), open_context(CONVSTEP_BACKEND_CPU, NULL, 0)};
+  convstep_context *contexts[] = {open_context(CONVSTEP_BACKEND_AUTO, NULL, 0),
+                                  open_context(CONVSTEP_BACKEND_CPU, NULL, 0)};
   pthread_barrier_t all_failed;
   pthread_t threads[CALLERS];
   caller callers[CALLERS];
@@ -176,7 +181,8 @@ static long peak_kibibytes(void) {
 
 Test(process, memory_stays_flat_over_100000_steps) {
   convstep_context *context = open_context(CONVSTEP_BACKEND_AUTO, NULL, 0);
-  trial trials[] = {conv3d_trial(&(conv3d_case){1, 1, 1, 1, 1, 1, .packed = true}), conv1d_trial(&(conv1d_case){1, 16})};
+  trial trials[] = {conv3d_trial(&(conv3d_case){1, 1, 1, 1, 1, 1, .packed = true}),
+                    conv1d_trial(&(conv1d_case){1, 16})};
   staged steps[2];
   long settled = 0;
   for (int i = 0; i < 110000; i++) {
@@ -207,7 +213,8 @@ Test(process, an_impossible_allocation_is_a_status) {
 
 Test(process, a_cuda_error_is_a_status) {
   convstep_context *context = NULL;
-  if (convstep_context_create(&(convstep_context_options){sizeof(convstep_context_options), CONVSTEP_BACKEND_CUDA, .trust_pointers = true},
+  if (convstep_context_create(&(convstep_context_options){sizeof(convstep_context_options),
+                                                          CONVSTEP_BACKEND_CUDA, .trust_pointers = true},
                               &context) != CONVSTEP_OK)
     cr_skip_test("no CUDA device");
   trial t = conv1d_trial(&(conv1d_case){3, 64});

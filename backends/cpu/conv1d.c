@@ -9,17 +9,19 @@ typedef struct {
 } conv1d_job;
 
 static double count_values(const cs_conv1d *p) {
-  return (double)p->channels * (p->token_offsets.data ? (double)(p->rows + p->tokens) : (double)p->rows * p->tokens);
+  return (double)p->channels *
+         (p->token_offsets.data ? (double)(p->rows + p->tokens) : (double)p->rows * p->tokens);
 }
 
-const char *cs_cpu_plan_conv1d(const convstep_context *context, const cs_kernel *kernel, const cs_problem *problem,
-                               cs_plan *plan) {
+const char *cs_cpu_plan_conv1d(const convstep_context *context, const cs_kernel *kernel,
+                               const cs_problem *problem, cs_plan *plan) {
   /* An item widens its weights first, which enough rows must pay for. */
   enum { CYCLES_PER_VALUE = 3, MOST_ROWS = 256, ITEMS_PER_WORKER = 2 };
   const cs_conv1d *p = &problem->conv1d;
   plan->workers = cs_workers_for(context, CYCLES_PER_VALUE * count_values(p));
   plan->channels = (int)cs_min(p->channels, CS_CONV1D_SPAN);
-  const int64_t row_parts = cs_ceil_div((int64_t)ITEMS_PER_WORKER * plan->workers, cs_ceil_div(p->channels, plan->channels));
+  const int64_t row_parts =
+      cs_ceil_div((int64_t)ITEMS_PER_WORKER * plan->workers, cs_ceil_div(p->channels, plan->channels));
   plan->rows = (int)cs_min(cs_ceil_div(p->rows, plan->workers > 1 ? row_parts : 1), MOST_ROWS);
   return NULL;
 }
@@ -40,6 +42,7 @@ convstep_status cs_cpu_run_conv1d(const convstep_context *context, const cs_kern
   const bool streams = p->state.data != p->state_out.data && p->x.data != p->y.data &&
                        16 * count_values(p) > (double)processor->last_cache_bytes;
   const conv1d_job job = {p, ((const cs_cpu_kernel *)kernel->detail)->lanes, plan, streams};
-  cs_run_tasks(plan->workers, cs_ceil_div(p->rows, plan->rows) * cs_ceil_div(p->channels, plan->channels), run_item, &job);
+  cs_run_tasks(plan->workers, cs_ceil_div(p->rows, plan->rows) * cs_ceil_div(p->channels, plan->channels),
+               run_item, &job);
   return CONVSTEP_OK;
 }

@@ -37,12 +37,14 @@ static inline const cs_microkernel *cs_microkernel_of(const cs_kernel *kernel) {
   return detail->microkernel ? detail->microkernel : detail->lanes->fma;
 }
 
-static inline int cs_block_channels(const cs_microkernel *micro) { return CS_BLOCK_WORDS * micro->word_channels; }
+static inline int cs_block_channels(const cs_microkernel *micro) {
+  return CS_BLOCK_WORDS * micro->word_channels;
+}
 
 size_t cs_cpu_weight_bytes(const cs_microkernel *micro, const cs_weight *weight, bool winograd);
 
-void cs_cpu_pack_weights(const convstep_context *context, const cs_microkernel *micro, const cs_weight *weight,
-                         bool winograd, void *buffer);
+void cs_cpu_pack_weights(const convstep_context *context, const cs_microkernel *micro,
+                         const cs_weight *weight, bool winograd, void *buffer);
 
 /* Sets the job's scratch sizes from its tile. */
 void cs_lay_out_scratch(cs_conv3d_job *job);

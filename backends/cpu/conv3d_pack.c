@@ -25,7 +25,8 @@ static void transform(const float *g, int64_t step, float *u, int64_t point_step
   u[3 * point_step] = g[2 * step];
 }
 
-static void read_filter(const pack_job *job, int64_t out, int64_t in, int kt, float points[CS_WINOGRAD_POINTS]) {
+static void read_filter(const pack_job *job, int64_t out, int64_t in, int kt,
+                        float points[CS_WINOGRAD_POINTS]) {
   const cs_weight *w = job->weight;
   float taps[9] = {0}, across[12];
   if (out < w->out_channels && in < w->in_channels) {
@@ -47,11 +48,14 @@ static void read_filter(const pack_job *job, int64_t out, int64_t in, int kt, fl
 /* One block of one panel. */
 static void pack_block(const void *argument, int64_t item, int worker) {
   const pack_job *job = argument;
-  const int width = job->micro->channels, depth = job->micro->word_channels, points = points_of(job->winograd);
-  const int64_t panel = item / job->blocks, block = item % job->blocks, step_words = (int64_t)CS_BLOCK_WORDS * width;
+  const int width = job->micro->channels, depth = job->micro->word_channels,
+            points = points_of(job->winograd);
+  const int64_t panel = item / job->blocks, block = item % job->blocks,
+                step_words = (int64_t)CS_BLOCK_WORDS * width;
   const int64_t point_words = job->winograd ? 3 * job->blocks * step_words : step_words;
   for (int kt = 0; kt < 3; kt++) {
-    const int64_t steps = panel * 3 * job->blocks * points + (kt * job->blocks + block) * (job->winograd ? 1 : points);
+    const int64_t steps =
+        panel * 3 * job->blocks * points + (kt * job->blocks + block) * (job->winograd ? 1 : points);
     for (int word = 0; word < CS_BLOCK_WORDS; word++)
       for (int n = 0; n < width; n++) {
         float values[2][CS_WINOGRAD_POINTS];
@@ -66,9 +70,10 @@ static void pack_block(const void *argument, int64_t item, int worker) {
   }
 }
 
-void cs_cpu_pack_weights(const convstep_context *context, const cs_microkernel *micro, const cs_weight *weight,
-                         bool winograd, void *buffer) {
-  const pack_job job = {micro, weight, winograd, cs_ceil_div(weight->in_channels, cs_block_channels(micro)), buffer};
+void cs_cpu_pack_weights(const convstep_context *context, const cs_microkernel *micro,
+                         const cs_weight *weight, bool winograd, void *buffer) {
+  const pack_job job = {micro, weight, winograd, cs_ceil_div(weight->in_channels, cs_block_channels(micro)),
+                        buffer};
   const int workers = cs_workers_for(context, 2.0 * (double)cs_cpu_weight_bytes(micro, weight, winograd));
   cs_run_tasks(workers, cs_ceil_div(weight->out_channels, micro->channels) * job.blocks, pack_block, &job);
 }
@@ -85,6 +90,7 @@ convstep_status cs_cpu_pack(const convstep_context *context, const cs_kernel *ke
   const cs_microkernel *micro = cs_microkernel_of(kernel);
   cs_cpu_pack_weights(context, micro, weight, false, buffer);
   if (weight->math == CONVSTEP_MATH_FAST)
-    cs_cpu_pack_weights(context, micro, weight, true, (char *)buffer + cs_cpu_weight_bytes(micro, weight, false));
+    cs_cpu_pack_weights(context, micro, weight, true,
+                        (char *)buffer + cs_cpu_weight_bytes(micro, weight, false));
   return CONVSTEP_OK;
 }

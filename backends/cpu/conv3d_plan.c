@@ -16,7 +16,8 @@ static cs_conv3d_job describe(const convstep_context *context, const cs_kernel *
                        .winograd = plan->transforms,
                        .blocks = (int)cs_ceil_div(p->in_channels, cs_block_channels(micro)),
                        .panels = (int)cs_ceil_div(p->out_channels, micro->channels),
-                       .blocks_at_once = (int)cs_clamp(processor->l1_bytes * 3 / 4 / block_weight_bytes, 1, 4),
+                       .blocks_at_once =
+                           (int)cs_clamp(processor->l1_bytes * 3 / 4 / block_weight_bytes, 1, 4),
                        .rows = plan->rows,
                        .columns = plan->columns,
                        .item_panels = plan->channels / micro->channels,
@@ -38,14 +39,16 @@ static double item_cycles(const cs_processor *processor, const cs_conv3d_job *jo
   const int run = job->winograd ? job->cells : job->line - 2, runs = job->winograd ? 1 : job->rows;
   /* A run's odd granule keeps too few sums going to hide the multiplier's latency. */
   const double length = run + (run / job->micro->pixel_granule % 2) * 0.5 * job->micro->pixel_granule;
-  const double multiplying = frames * runs * length * 3 * points * inputs * outputs / job->micro->macs_per_cycle;
+  const double multiplying =
+      frames * runs * length * 3 * points * inputs * outputs / job->micro->macs_per_cycle;
 
   const double patch = (job->rows + 2.0) * (job->columns + 16), pixels = (double)job->rows * job->columns;
   const double transforms = job->winograd ? pixels * ((frames + 2) * inputs * 1.5 + frames * outputs) : 0;
   const double moving = (frames + 2) * patch * inputs * 0.6 + frames * pixels * outputs * 0.6 + transforms;
   const double weight_bytes = 3.0 * points * job->blocks * CS_BLOCK_WORDS * 4 * outputs;
   const bool spills = job->scratch_words * 4 > processor->l2_bytes * 3 / 4;
-  const double streaming = frames * (weight_bytes + (spills ? 12.0 * (double)job->frame_words * job->item_panels / 4 : 0)) / 12;
+  const double streaming =
+      frames * (weight_bytes + (spills ? 12.0 * (double)job->frame_words * job->item_panels / 4 : 0)) / 12;
   return multiplying + moving + streaming;
 }
 
@@ -60,7 +63,8 @@ static void consider(const convstep_context *context, const cs_kernel *kernel, c
   if (candidate.workers == 0)
     return;
   /* Threads never run in step, so the last item is partly waited for even when the count divides. */
-  const double cycles = each * ((double)cs_ceil_div(items, candidate.workers) + (candidate.workers > 1 ? 0.25 : 0));
+  const double cycles =
+      each * ((double)cs_ceil_div(items, candidate.workers) + (candidate.workers > 1 ? 0.25 : 0));
   if (cycles < *least) {
     *least = cycles;
     *plan = candidate;
@@ -70,16 +74,19 @@ static void consider(const convstep_context *context, const cs_kernel *kernel, c
 }
 
 /* Tiles cut the frame into equal parts, as nearly as the microkernel's granule allows. */
-static double search(const convstep_context *context, const cs_kernel *kernel, const cs_conv3d *p, bool winograd,
-                     cs_plan *plan) {
+static double search(const convstep_context *context, const cs_kernel *kernel, const cs_conv3d *p,
+                     bool winograd, cs_plan *plan) {
   const cs_microkernel *micro = cs_microkernel_of(kernel);
   const int64_t panels = cs_ceil_div(p->out_channels, micro->channels);
   const int row_unit = winograd ? 2 : 1, column_unit = winograd ? 2 : micro->pixel_granule;
   double least = INFINITY;
   for (int most = MAX_COLUMNS; most >= 8; most -= most > 32 ? 16 : 8) {
-    const int columns = (int)cs_round_up(cs_ceil_div(p->size.column, cs_ceil_div(p->size.column, most)), column_unit);
-    for (int rows = row_unit; rows <= cs_min(MAX_ROWS, p->size.row + row_unit - 1); rows += rows < 4 ? row_unit : 2)
-      for (int groups = 1; groups <= cs_min(cs_min(panels, MAX_PANEL_GROUPS), context->threads); groups *= 2) {
+    const int columns =
+        (int)cs_round_up(cs_ceil_div(p->size.column, cs_ceil_div(p->size.column, most)), column_unit);
+    for (int rows = row_unit; rows <= cs_min(MAX_ROWS, p->size.row + row_unit - 1);
+         rows += rows < 4 ? row_unit : 2)
+      for (int groups = 1; groups <= cs_min(cs_min(panels, MAX_PANEL_GROUPS), context->threads);
+           groups *= 2) {
         const cs_plan candidate = {.variant = -1,
                                    .transforms = winograd,
                                    .channels = (int)cs_ceil_div(panels, groups) * micro->channels,
@@ -91,8 +98,8 @@ static double search(const convstep_context *context, const cs_kernel *kernel, c
   return least;
 }
 
-const char *cs_cpu_plan_conv3d(const convstep_context *context, const cs_kernel *kernel, const cs_problem *problem,
-                               cs_plan *plan) {
+const char *cs_cpu_plan_conv3d(const convstep_context *context, const cs_kernel *kernel,
+                               const cs_problem *problem, cs_plan *plan) {
   const cs_conv3d *p = &problem->conv3d;
   if (p->dtype != CONVSTEP_BF16 && cs_microkernel_of(kernel)->word_channels == 2)
     return "it takes bf16 only";

@@ -19,7 +19,9 @@ typedef struct {
 /* An odd number of cache lines, so that equal places in successive parts fall into different sets. */
 static int64_t staggered(int64_t words) { return words | CACHE_LINE_WORDS; }
 
-static int64_t sum_words(const cs_conv3d_job *job) { return (int64_t)job->rows * job->line * job->micro->channels; }
+static int64_t sum_words(const cs_conv3d_job *job) {
+  return (int64_t)job->rows * job->line * job->micro->channels;
+}
 
 void cs_lay_out_scratch(cs_conv3d_job *job) {
   const int granule = job->micro->pixel_granule;
@@ -38,10 +40,12 @@ void cs_lay_out_scratch(cs_conv3d_job *job) {
 }
 
 /* One row of one block: the pixels that exist, then the padding at its ends. */
-static void pack_line(const tile *t, const cs_volume *frame, int64_t row, int64_t first_channel, uint32_t *line) {
+static void pack_line(const tile *t, const cs_volume *frame, int64_t row, int64_t first_channel,
+                      uint32_t *line) {
   const cs_conv3d_job *job = t->job;
   const cs_conv3d *p = job->p;
-  const int depth = cs_block_channels(job->micro), channels = (int)cs_min(depth, p->in_channels - first_channel);
+  const int depth = cs_block_channels(job->micro),
+            channels = (int)cs_min(depth, p->in_channels - first_channel);
   const int64_t inside = cs_clamp(row, 0, p->size.row - 1);
   if (inside != row && !p->replicate_padding) {
     memset(line, 0, (size_t)job->line * CS_BLOCK_WORDS * 4);
@@ -50,12 +54,14 @@ static void pack_line(const tile *t, const cs_volume *frame, int64_t row, int64_
   _Alignas(64) uint16_t halves[MAX_LINE * CS_BLOCK_WORDS];
   uint16_t *pixels = job->micro->word_channels == 2 ? (uint16_t *)line : halves;
   const size_t pixel_bytes = (size_t)depth * 2;
-  const int64_t begin = t->origin.column == 0, end = cs_min(t->columns + 2, p->size.column - t->origin.column + 1);
+  const int64_t begin = t->origin.column == 0,
+                end = cs_min(t->columns + 2, p->size.column - t->origin.column + 1);
   const int64_t zeros_from = channels < depth ? 0 : end;
   memset(pixels + zeros_from * depth, 0, (size_t)(job->line - zeros_from) * pixel_bytes);
-  job->lanes->copy((cs_matrix){pixels + begin * depth, depth, 1},
-                   cs_row_at(frame, (cs_box){t->origin.batch, 0, inside, t->origin.column - 1 + begin}, first_channel),
-                   (int)(end - begin), channels);
+  job->lanes->copy(
+      (cs_matrix){pixels + begin * depth, depth, 1},
+      cs_row_at(frame, (cs_box){t->origin.batch, 0, inside, t->origin.column - 1 + begin}, first_channel),
+      (int)(end - begin), channels);
   if (begin && p->replicate_padding)
     memcpy(pixels, pixels + depth, pixel_bytes);
   else if (begin)
@@ -71,16 +77,21 @@ static int cell_columns(const tile *t) { return (t->columns + 1) / 2; }
 
 static void transform_block(const tile *t, uint32_t *cells) {
   const cs_conv3d_job *job = t->job;
-  const int64_t row_words = (int64_t)job->line * CS_BLOCK_WORDS, across = cell_columns(t), used = cell_rows(t) * across;
+  const int64_t row_words = (int64_t)job->line * CS_BLOCK_WORDS, across = cell_columns(t),
+                used = cell_rows(t) * across;
   for (int64_t row = 0; row < cell_rows(t); row++)
-    job->lanes->to_cells(cells + row * across * CS_BLOCK_WORDS, job->point_words, t->raw_patch + 2 * row * row_words,
-                         row_words, (int)across, job->micro->word_channels);
-  const size_t spare_bytes = (size_t)(cs_round_up(used, job->micro->pixel_granule) - used) * CS_BLOCK_WORDS * 4;
+    job->lanes->to_cells(cells + row * across * CS_BLOCK_WORDS, job->point_words,
+                         t->raw_patch + 2 * row * row_words, row_words, (int)across,
+                         job->micro->word_channels);
+  const size_t spare_bytes =
+      (size_t)(cs_round_up(used, job->micro->pixel_granule) - used) * CS_BLOCK_WORDS * 4;
   for (int point = 0; point < CS_WINOGRAD_POINTS; point++)
     memset(cells + point * job->point_words + used * CS_BLOCK_WORDS, 0, spare_bytes);
 }
 
-static uint32_t *ring_frame(const tile *t, int64_t stream_frame) { return t->frames + stream_frame % 3 * t->job->frame_words; }
+static uint32_t *ring_frame(const tile *t, int64_t stream_frame) {
+  return t->frames + stream_frame % 3 * t->job->frame_words;
+}
 
 static void pack_frame(const tile *t, int64_t stream_frame) {
   const cs_conv3d_job *job = t->job;
@@ -101,7 +112,8 @@ static void start_from_bias(const tile *t, int64_t panel) {
   const int width = t->job->micro->channels;
   for (int n = 0; n < width; n++) {
     const int64_t channel = panel * width + n;
-    t->sums[n] = p->bias && channel < p->out_channels ? cs_load(p->bias, p->bias_dtype, channel * p->bias_stride) : 0;
+    t->sums[n] =
+        p->bias && channel < p->out_channels ? cs_load(p->bias, p->bias_dtype, channel * p->bias_stride) : 0;
   }
   for (int64_t filled = width, all = sum_words(t->job); filled < all; filled *= 2)
     memcpy(t->sums + filled, t->sums, (size_t)cs_min(filled, all - filled) * sizeof(float));
@@ -113,16 +125,18 @@ static void multiply_directly(const tile *t, int64_t frame, int first_tap, int64
   const int pixels = (int)cs_round_up(t->columns, job->micro->pixel_granule);
   int32_t offsets[MAX_STEPS];
   for (int step = 0; step < job->blocks_at_once * CS_DIRECT_POINTS; step++)
-    offsets[step] = (int32_t)(step / 9 * job->block_words) + (step / 3 % 3 * job->line + step % 3) * CS_BLOCK_WORDS;
+    offsets[step] =
+        (int32_t)(step / 9 * job->block_words) + (step / 3 % 3 * job->line + step % 3) * CS_BLOCK_WORDS;
 
   for (int kt = first_tap; kt < 3; kt++)
     for (int block = 0; block < job->blocks; block += job->blocks_at_once) {
       const int steps = (int)cs_min(job->blocks_at_once, job->blocks - block) * CS_DIRECT_POINTS;
       const uint32_t *patch = ring_frame(t, frame + kt) + block * job->block_words;
-      const uint32_t *weights = job->weights + ((panel * 3 + kt) * job->blocks + block) * CS_DIRECT_POINTS * step_words;
+      const uint32_t *weights =
+          job->weights + ((panel * 3 + kt) * job->blocks + block) * CS_DIRECT_POINTS * step_words;
       for (int64_t row = 0; row < t->rows; row++)
-        job->micro->multiply(t->sums + row * job->line * width, pixels, patch + row * job->line * CS_BLOCK_WORDS,
-                             offsets, steps, weights);
+        job->micro->multiply(t->sums + row * job->line * width, pixels,
+                             patch + row * job->line * CS_BLOCK_WORDS, offsets, steps, weights);
     }
 }
 
@@ -140,12 +154,13 @@ static void multiply_cells(const tile *t, int64_t frame, int first_tap, int64_t 
       offsets[i] = (int32_t)(ring_frame(t, frame + (first + i) / job->blocks) - t->frames) +
                    (first + i) % job->blocks * job->cells * CS_BLOCK_WORDS;
     for (int point = 0; point < CS_WINOGRAD_POINTS; point++)
-      job->micro->multiply(t->products + point * job->product_words, cells, t->frames + point * job->point_words, offsets,
-                           steps, job->weights + ((panel * CS_WINOGRAD_POINTS + point) * all_steps + first) * step_words);
+      job->micro->multiply(
+          t->products + point * job->product_words, cells, t->frames + point * job->point_words, offsets,
+          steps, job->weights + ((panel * CS_WINOGRAD_POINTS + point) * all_steps + first) * step_words);
   }
   for (int64_t row = 0; row < cell_rows(t); row++)
-    job->lanes->from_cells(t->sums + 2 * row * job->line * width, job->line * width, t->products + row * across * width,
-                           job->product_words, (int)across, (int)width);
+    job->lanes->from_cells(t->sums + 2 * row * job->line * width, job->line * width,
+                           t->products + row * across * width, job->product_words, (int)across, (int)width);
 }
 
 static void write_output(const tile *t, int64_t frame, int64_t panel) {
@@ -171,13 +186,16 @@ static void save_carry(const tile *t, int64_t stream_frame) {
   const cs_conv3d *p = t->job->p;
   const cs_volume frame = cs_stream_volume(p, stream_frame), zeros = {.data = &zero};
   for (int64_t row = t->origin.row; row < t->origin.row + t->rows; row++)
-    t->job->lanes->copy(cs_row_at(&p->cache_out, (cs_box){t->origin.batch, stream_frame - p->size.frame, row, t->origin.column}, 0),
-                        cs_row_at(frame.data ? &frame : &zeros, (cs_box){t->origin.batch, 0, row, t->origin.column}, 0),
-                        t->columns, (int)p->in_channels);
+    t->job->lanes->copy(
+        cs_row_at(&p->cache_out,
+                  (cs_box){t->origin.batch, stream_frame - p->size.frame, row, t->origin.column}, 0),
+        cs_row_at(frame.data ? &frame : &zeros, (cs_box){t->origin.batch, 0, row, t->origin.column}, 0),
+        t->columns, (int)p->in_channels);
 }
 
 static tile locate(const cs_conv3d_job *job, int64_t item, int worker) {
-  const cs_box at = cs_position_of(item / job->panel_groups, (cs_box){0, 1, job->row_tiles, job->column_tiles});
+  const cs_box at =
+      cs_position_of(item / job->panel_groups, (cs_box){0, 1, job->row_tiles, job->column_tiles});
   tile t = {job, {at.batch, 0, at.row * job->rows, at.column * job->columns}};
   t.rows = (int)cs_min(job->rows, job->p->size.row - t.origin.row);
   t.columns = (int)cs_min(job->columns, job->p->size.column - t.origin.column);
@@ -202,7 +220,8 @@ void cs_convolve_tile(const void *argument, int64_t item, int worker) {
     if (newest >= p->size.frame && p->cache_out.data && first_panel == 0)
       save_carry(&t, newest);
     const int64_t frame = newest - 2;
-    for (int64_t panel = first_panel; frame >= 0 && panel < cs_min(first_panel + job->item_panels, job->panels); panel++) {
+    for (int64_t panel = first_panel;
+         frame >= 0 && panel < cs_min(first_panel + job->item_panels, job->panels); panel++) {
       start_from_bias(&t, panel);
       (job->winograd ? multiply_cells : multiply_directly)(&t, frame, (int)cs_max(absent - frame, 0), panel);
       write_output(&t, frame, panel);

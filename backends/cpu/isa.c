@@ -20,12 +20,15 @@ static const char *why_no_amx(void) {
 static const char *why_not(cs_isa isa) {
   switch (isa) {
   case CS_AVX2:
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? NULL : "the processor has no AVX2";
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? NULL
+                                                                           : "the processor has no AVX2";
   case CS_AVX512:
-    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")
+    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+                   __builtin_cpu_supports("avx512dq")
                ? NULL
                : "the processor has no AVX-512";
-  case CS_AVX512_BF16: return __builtin_cpu_supports("avx512bf16") ? NULL : "the processor has no AVX-512 bf16";
+  case CS_AVX512_BF16:
+    return __builtin_cpu_supports("avx512bf16") ? NULL : "the processor has no AVX-512 bf16";
   default: return why_no_amx();
   }
 }
@@ -40,7 +43,8 @@ convstep_status cs_read_isa(cs_processor *processor) {
   while (limit && *limit && strcasecmp(limit, names[highest]) != 0)
     if (--highest < 0)
       return cs_fail(CONVSTEP_ERROR_ARGUMENT,
-                     "CONVSTEP_MAX_ISA is '%.64s', expected baseline, avx2, avx512, avx512bf16 or amx", limit);
+                     "CONVSTEP_MAX_ISA is '%.64s', expected baseline, avx2, avx512, avx512bf16 or amx",
+                     limit);
   for (int isa = CS_AVX2; isa < CS_ISA_COUNT; isa++) {
     const char *below = processor->lacks[isa - 1];
     processor->lacks[isa] = isa > highest ? "CONVSTEP_MAX_ISA excludes it" : below ? below : why_not(isa);

@@ -1,4 +1,5 @@
-/* 32 pixels x 32 channels on AMX: four tiles of sums (0 to 3), two of pixels (4, 5), two of weights (6, 7). */
+/* 32 pixels x 32 channels on AMX: four tiles of sums (0 to 3), two of pixels (4, 5), two of weights (6, 7).
+ */
 #include <immintrin.h>
 
 #include "cpu.h"

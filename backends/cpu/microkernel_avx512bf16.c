@@ -5,9 +5,9 @@
 
 enum { PIXELS = 12, VECTORS = 2, CHANNELS = 16 * VECTORS };
 
-static inline __attribute__((always_inline)) void multiply_tile(float *sums, int64_t pixels, const uint32_t *patch,
-                                                                const int32_t *offsets, int steps,
-                                                                const uint32_t *weights) {
+static inline __attribute__((always_inline)) void multiply_tile(float *sums, int64_t pixels,
+                                                                const uint32_t *patch, const int32_t *offsets,
+                                                                int steps, const uint32_t *weights) {
   __m512 held[PIXELS * VECTORS];
 #pragma GCC unroll 24
   for (int64_t i = 0; i < pixels * VECTORS; i++)
@@ -38,5 +38,8 @@ static void multiply(float *sums, int pixels, const uint32_t *patch, const int32
     multiply_tile(sums + p * CHANNELS, PIXELS / 2, patch + p * CS_BLOCK_WORDS, offsets, steps, weights);
 }
 
-const cs_microkernel cs_microkernel_avx512bf16 = {
-    .channels = CHANNELS, .pixel_granule = PIXELS / 2, .word_channels = 2, .macs_per_cycle = 32, .multiply = multiply};
+const cs_microkernel cs_microkernel_avx512bf16 = {.channels = CHANNELS,
+                                                  .pixel_granule = PIXELS / 2,
+                                                  .word_channels = 2,
+                                                  .macs_per_cycle = 32,
+                                                  .multiply = multiply};

@@ -17,7 +17,8 @@ const char *cs_cpu_plan_norm_silu(const convstep_context *context, const cs_kern
 static void run_row(const void *argument, int64_t item, int worker) {
   const norm_job *job = argument;
   const cs_box size = job->p->size;
-  for (cs_box at = cs_position_of(item * size.column, size); at.column < size.column; at.column += CS_NORM_SPAN)
+  for (cs_box at = cs_position_of(item * size.column, size); at.column < size.column;
+       at.column += CS_NORM_SPAN)
     job->lanes->norm_silu(job->p, at, (int)cs_min(CS_NORM_SPAN, size.column - at.column));
 }
 

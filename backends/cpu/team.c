@@ -15,7 +15,9 @@ static bool forked;
 
 static void note_fork(void) { forked = true; }
 
-__attribute__((constructor)) static void watch_for_forks(void) { (void)pthread_atfork(NULL, NULL, note_fork); }
+__attribute__((constructor)) static void watch_for_forks(void) {
+  (void)pthread_atfork(NULL, NULL, note_fork);
+}
 
 int cs_workers_for(const convstep_context *context, double cycles) {
   const double worth_a_thread = 50000, useful = cycles / worth_a_thread;

@@ -83,7 +83,8 @@ static int count_cores(hwloc_topology_t topology) {
   int cores = 0;
   hwloc_bitmap_t mask = hwloc_bitmap_alloc();
   if (mask && read_mask(topology, mask))
-    for (hwloc_obj_t core = NULL; (core = hwloc_get_next_obj_covering_cpuset_by_type(topology, mask, HWLOC_OBJ_CORE, core));)
+    for (hwloc_obj_t core = NULL;
+         (core = hwloc_get_next_obj_covering_cpuset_by_type(topology, mask, HWLOC_OBJ_CORE, core));)
       cores++;
   hwloc_bitmap_free(mask);
   return cores ? cores : omp_get_num_procs();
@@ -109,13 +110,16 @@ convstep_status cs_read_topology(convstep_context *context, cs_processor *proces
   processor->last_cache_bytes = cache_bytes(topology, HWLOC_OBJ_L3CACHE, 8 << 20);
 
   const int cores = count_cores(topology);
-  const int wanted = context->threads ? context->threads : getenv("OMP_NUM_THREADS") ? omp_get_max_threads() : cores;
+  const int wanted = context->threads            ? context->threads
+                     : getenv("OMP_NUM_THREADS") ? omp_get_max_threads()
+                                                 : cores;
   context->threads = (int)cs_min(wanted, cs_min(omp_get_num_procs(), cs_cpu_quota("")));
 
   hwloc_obj_t package = hwloc_get_obj_by_type(topology, HWLOC_OBJ_PACKAGE, 0);
   const char *model = package ? hwloc_obj_get_info_by_name(package, "CPUModel") : NULL;
-  (void)snprintf(context->hardware, sizeof context->hardware, "%.80s, %d cores, %d KiB L1, %d KiB L2, %d MiB L3",
-                 model ? model : "processor", cores, (int)(processor->l1_bytes >> 10), (int)(processor->l2_bytes >> 10),
+  (void)snprintf(context->hardware, sizeof context->hardware,
+                 "%.80s, %d cores, %d KiB L1, %d KiB L2, %d MiB L3", model ? model : "processor", cores,
+                 (int)(processor->l1_bytes >> 10), (int)(processor->l2_bytes >> 10),
                  (int)(processor->last_cache_bytes >> 20));
   hwloc_topology_destroy(topology);
   return CONVSTEP_OK;

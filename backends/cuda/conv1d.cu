@@ -16,7 +16,9 @@ struct alignas(Bytes % 16 ? Bytes & -Bytes : 16) Run {
   static constexpr int kPerWord = Count > 1 ? 4 / sizeof(Bits) : 1;
   std::conditional_t<kPerWord == 2, uint32_t, Bits> words[Count / kPerWord];
 
-  CS_DEVICE Bits operator[](int i) const { return static_cast<Bits>(words[i / kPerWord] >> i % kPerWord * 16); }
+  CS_DEVICE Bits operator[](int i) const {
+    return static_cast<Bits>(words[i / kPerWord] >> i % kPerWord * 16);
+  }
 
   // Of element(0), element(1) and so on.
   template <class F> static CS_DEVICE Run of(F element) {
@@ -28,19 +30,22 @@ struct alignas(Bytes % 16 ? Bytes & -Bytes : 16) Run {
   }
 };
 
-template <class Bits> CS_DEVICE Bits *address_of(const cs_channels &t, int64_t outer, int channel, int inner) {
+template <class Bits>
+CS_DEVICE Bits *address_of(const cs_channels &t, int64_t outer, int channel, int inner) {
   return static_cast<Bits *>(t.data) + outer * t.outer + channel * t.channel + inner * t.inner;
 }
 
 // Where Aligned is false, alignment is looked at row by row: a column slice has it for some rows only.
-template <int Count, bool Aligned, class Bits> CS_DEVICE Run<Bits, Count> load_run(const Bits *from, int64_t stride) {
+template <int Count, bool Aligned, class Bits>
+CS_DEVICE Run<Bits, Count> load_run(const Bits *from, int64_t stride) {
   using Wide = Run<Bits, Count>;
   if (!Aligned && (stride != 1 || !cs_is_aligned(from, alignof(Wide))))
     return Wide::of([&](int i) { return from[i * stride]; });
-return *reinterpret_cast<const Wide *>(from);
+  return *reinterpret_cast<const Wide *>(from);
 }
 
-template <bool Aligned, class Bits, int Count> CS_DEVICE void store_run(Bits *to, int64_t stride, const Run<Bits, Count> &run) {
+template <bool Aligned, class Bits, int Count>
+CS_DEVICE void store_run(Bits *to, int64_t stride, const Run<Bits, Count> &run) {
   using Wide = Run<Bits, Count>;
   if (Aligned || (stride == 1 && cs_is_aligned(to, alignof(Wide)))) {
     *reinterpret_cast<Wide *>(to) = run;
@@ -102,7 +107,9 @@ public:
       take_if(i == column, columns[i], values);
   }
 
-  CS_DEVICE void flush() const { store_run<true>(to, 1, All::of([&](int i) { return columns[i % L][i / L]; })); }
+  CS_DEVICE void flush() const {
+    store_run<true>(to, 1, All::of([&](int i) { return columns[i % L][i / L]; }));
+  }
 
 private:
   using All = Run<Bits, Lanes * L>;
@@ -125,13 +132,14 @@ template <int Lanes> struct Filter {
       using Type = decltype(type);
       using Bits = typename Type::Bits;
       const Bits *weights = address_of<Bits>(p.weight, 0, first, 0);
-      if (!period && (Plain || (p.taps == CS_MAX_TAPS && p.weight.channel == CS_MAX_TAPS && p.weight.inner == 1 &&
-                                cs_is_aligned(weights, 16)))) {
+      if (!period && (Plain || (p.taps == CS_MAX_TAPS && p.weight.channel == CS_MAX_TAPS &&
+                                p.weight.inner == 1 && cs_is_aligned(weights, 16)))) {
         const auto run = load_run<Lanes * CS_MAX_TAPS, true>(weights, 1);
         each_tap([&](int lane, int tap) { return Type::widen(run[lane * CS_MAX_TAPS + tap]); });
       } else if (Plain) {
         each_tap([&](int lane, int tap) {
-          return Type::widen(load_run<CS_MAX_TAPS, true>(address_of<Bits>(p.weight, 0, wrap(first, lane, period), 0), 1)[tap]);
+          return Type::widen(load_run<CS_MAX_TAPS, true>(
+              address_of<Bits>(p.weight, 0, wrap(first, lane, period), 0), 1)[tap]);
         });
       } else {
         each_tap([&](int lane, int tap) {
@@ -147,9 +155,13 @@ template <int Lanes> struct Filter {
       with_type(p.bias.dtype, [&](auto type) {
         using Type = decltype(type);
         using Bits = typename Type::Bits;
-        const auto wrapped = [&](int lane) { return *address_of<Bits>(p.bias, 0, wrap(first, lane, period), 0); };
-        const auto run = period ? Run<Bits, Lanes>::of(wrapped) : load_run<Lanes, Plain>(address_of<Bits>(p.bias, 0, first, 0), p.bias.channel);
-CS_UNROLL
+        const auto wrapped = [&](int lane) {
+          return *address_of<Bits>(p.bias, 0, wrap(first, lane, period), 0);
+        };
+        const auto run = period
+                             ? Run<Bits, Lanes>::of(wrapped)
+                             : load_run<Lanes, Plain>(address_of<Bits>(p.bias, 0, first, 0), p.bias.channel);
+        CS_UNROLL
         for (int lane = 0; lane < Lanes; lane++)
           bias[lane] = Type::widen(run[lane]);
       });
@@ -169,23 +181,26 @@ CS_UNROLL
 
 // A token in the state's type. Between equal types these are the input's own bits.
 template <class Stored, int Lanes, bool Plain>
-CS_DEVICE Run<typename Stored::Bits, Lanes> load_token(const cs_channels &x, int64_t row, int channel, int token) {
+CS_DEVICE Run<typename Stored::Bits, Lanes> load_token(const cs_channels &x, int64_t row, int channel,
+                                                       int token) {
   return with_type(x.dtype, [&](auto type) {
     using Type = decltype(type);
-    const auto run = load_run<Lanes, Plain>(address_of<typename Type::Bits>(x, row, channel, token), x.channel);
+    const auto run =
+        load_run<Lanes, Plain>(address_of<typename Type::Bits>(x, row, channel, token), x.channel);
     if constexpr (std::is_same_v<Type, Stored>)
       return run;
     else
       return Run<typename Stored::Bits, Lanes>::of([&](int i) { return Stored::round(Type::widen(run[i])); });
-});
+  });
 }
 
 template <bool Plain, int Lanes>
-CS_DEVICE void store_output(const cs_channels &y, int64_t row, int channel, int token, const float (&values)[Lanes]) {
+CS_DEVICE void store_output(const cs_channels &y, int64_t row, int channel, int token,
+                            const float (&values)[Lanes]) {
   with_type(y.dtype, [&](auto type) {
     using Type = decltype(type);
     const auto run = Run<typename Type::Bits, Lanes>::of([&](int i) { return Type::round(values[i]); });
-store_run<Plain>(address_of<typename Type::Bits>(y, row, channel, token), y.channel, run);
+    store_run<Plain>(address_of<typename Type::Bits>(y, row, channel, token), y.channel, run);
   });
 }
 
@@ -219,7 +234,7 @@ template <int L> CS_DEVICE void prefetch(const cs_conv1d &p, int64_t row, int ch
     else
       prefetch_to_l2(address_of<uint16_t>(t, outer, channel, inner));
   };
-touch(p.weight, 0, channel, 0);
+  touch(p.weight, 0, channel, 0);
   if (p.bias.data)
     touch(p.bias, 0, channel, 0);
   touch(p.x, row, channel, 0);
@@ -230,13 +245,18 @@ touch(p.weight, 0, channel, 0);
 
 // Bandwidth comes from many threads with loads in flight, so registers are capped where the state allows.
 template <class Data, class Stored, int Lanes, int L, bool Plain>
-__global__ __launch_bounds__(kMaxThreads, sizeof(typename Stored::Bits) * L <= 8 ? 8 : sizeof(typename Stored::Bits) * L <= 16 ? 6 : 4) void conv1d(const __grid_constant__ cs_conv1d_params params) {
+__global__ __launch_bounds__(kMaxThreads,
+                             sizeof(typename Stored::Bits) * L <= 8 ? 8
+                             : sizeof(typename Stored::Bits) * L <= 16
+                                 ? 6
+                                 : 4) void conv1d(const __grid_constant__ cs_conv1d_params params) {
   using Column = Run<typename Stored::Bits, Lanes>;
   cs_conv1d p = params.conv;
   assume<Data, Lanes, L, Plain>(p);
   p.state.dtype = Stored::kDtype;
-const unsigned spans = (static_cast<unsigned>(p.channels / Lanes - 1) >> params.row_shift) + 1;
-  const unsigned rows_here = blockDim.x >> params.row_shift, in_span = threadIdx.x & ((1 << params.row_shift) - 1);
+  const unsigned spans = (static_cast<unsigned>(p.channels / Lanes - 1) >> params.row_shift) + 1;
+  const unsigned rows_here = blockDim.x >> params.row_shift,
+                 in_span = threadIdx.x & ((1 << params.row_shift) - 1);
   const int64_t index = blockIdx.x / spans * rows_here + (threadIdx.x >> params.row_shift);
   const int channel = ((blockIdx.x % spans << params.row_shift) + in_span) * Lanes;
   const bool inside = index < p.rows && channel < p.channels;
@@ -256,9 +276,9 @@ const unsigned spans = (static_cast<unsigned>(p.channels / Lanes - 1) >> params.
   const cs_row row = cs_resolve_row(&p, index);
   if (row.padding) {
     const float zeros[Lanes] = {};
-    
+
 #pragma unroll 1
-for (int t = 0; p.zero_padding && t < row.tokens; t++)
+    for (int t = 0; p.zero_padding && t < row.tokens; t++)
       store_output<Plain>(p.y, index, channel, row.first_token + t, zeros);
     return;
   }
@@ -279,7 +299,7 @@ for (int t = 0; p.zero_padding && t < row.tokens; t++)
 
   // Of the columns that stay, the newest are in the window already.
   const int from_window = min(row.kept, p.taps - 1);
-  
+
 #pragma unroll 1
   for (int i = 0; i < row.kept - from_window; i++)
     state.set(i, state.get(row.kept_from + i));
@@ -291,7 +311,9 @@ for (int t = 0; p.zero_padding && t < row.tokens; t++)
   column = row.token_column;
 #pragma unroll 1
   for (int t = 0; t < row.tokens; t++) {
-    const Column next = t + 1 < row.tokens ? load_token<Stored, Lanes, Plain>(p.x, index, channel, row.first_token + t + 1) : token;
+    const Column next = t + 1 < row.tokens
+                            ? load_token<Stored, Lanes, Plain>(p.x, index, channel, row.first_token + t + 1)
+                            : token;
     float outputs[Lanes];
     CS_UNROLL
     for (int lane = 0; lane < Lanes; lane++) {
@@ -330,9 +352,12 @@ template <class Stored> Kernel kernel_for(const cs_conv1d_params &p) {
     return conv1d<void, Stored, 1, 0, false>;
   if constexpr (Stored::kDtype == CONVSTEP_F32) {
     if (p.conv.x.dtype != CONVSTEP_F32)
-      return p.conv.x.dtype == CONVSTEP_BF16 ? wide_kernel<Bf16, F32>(p.interleave) : wide_kernel<F16, F32>(p.interleave);
+      return p.conv.x.dtype == CONVSTEP_BF16 ? wide_kernel<Bf16, F32>(p.interleave)
+                                             : wide_kernel<F16, F32>(p.interleave);
   } else if (p.plain) {
-    return (p.lanes == 2 ? plain_kernel<Stored, 2> : p.lanes == 4 ? plain_kernel<Stored, 4> : plain_kernel<Stored, 8>)(p.interleave);
+    return (p.lanes == 2   ? plain_kernel<Stored, 2>
+            : p.lanes == 4 ? plain_kernel<Stored, 4>
+                           : plain_kernel<Stored, 8>)(p.interleave);
   }
   return wide_kernel<Stored, Stored>(p.interleave);
 }
@@ -343,7 +368,9 @@ template <class Stored> Kernel kernel_for(const cs_conv1d_params &p) {
 cudaError_t cs_launch_conv1d(const cs_conv1d_params *p, cs_queue queue) {
   using namespace convstep;
   const convstep_dtype stored = p->conv.state.dtype;
-  const Kernel kernel = stored == CONVSTEP_BF16 ? kernel_for<Bf16>(*p) : stored == CONVSTEP_F16 ? kernel_for<F16>(*p) : kernel_for<F32>(*p);
+  const Kernel kernel = stored == CONVSTEP_BF16  ? kernel_for<Bf16>(*p)
+                        : stored == CONVSTEP_F16 ? kernel_for<F16>(*p)
+                                                 : kernel_for<F32>(*p);
   const int64_t blocks = cs_ceil_div(p->conv.channels / p->lanes, 1 << p->row_shift) *
                          cs_ceil_div(p->conv.rows, p->threads >> p->row_shift);
   return launch(kernel, *p, {static_cast<unsigned>(blocks), p->threads}, queue);

@@ -16,8 +16,8 @@ typedef struct cs_conv1d_params {
   int interleave; /* L if a thread's state is one aligned run of lanes * L elements; 0: column by column */
   bool plain;     /* cs_is_plain_decode, with everything aligned and the weights in the data's type */
   bool prefetches;
-  int period;     /* if not 0, each row is several of this many channels, laid end to end */
-  int row_shift;  /* a block's threads cover 2^row_shift * lanes channels, of one row or several */
+  int period;    /* if not 0, each row is several of this many channels, laid end to end */
+  int row_shift; /* a block's threads cover 2^row_shift * lanes channels, of one row or several */
   int threads;
 } cs_conv1d_params;
 

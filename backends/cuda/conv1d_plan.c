@@ -14,7 +14,9 @@ static bool is_aligned(const cs_channels *t, int count, bool inner_counts) {
          (!inner_counts || t->inner * bytes % alignment == 0);
 }
 
-static bool is_planar(const cs_channels *t, int lanes) { return t->channel == 1 && is_aligned(t, lanes, true); }
+static bool is_planar(const cs_channels *t, int lanes) {
+  return t->channel == 1 && is_aligned(t, lanes, true);
+}
 
 static bool is_interleaved(const cs_channels *t, int lanes, int columns) {
   return t->channel == columns && t->inner == 1 && is_aligned(t, lanes * columns, false);
@@ -27,10 +29,12 @@ static int interleave_for(const cs_conv1d *p, int lanes) {
   if (is_planar(&p->state, lanes) && is_planar(&p->state_out, lanes))
     return 0;
   /* The run is written back whole, which must not touch a column that the step leaves alone. */
-  const bool rewrites_all = !p->ring_positions.data && !p->accepted_tokens.data && (!p->history_first || p->columns == p->taps - 1);
+  const bool rewrites_all =
+      !p->ring_positions.data && !p->accepted_tokens.data && (!p->history_first || p->columns == p->taps - 1);
   const bool in_place = p->state.data == p->state_out.data && !p->read_choice.data && !p->write_choice.data;
   return (rewrites_all || in_place) && p->columns <= CS_MAX_INTERLEAVED_COLUMNS &&
-                 is_interleaved(&p->state, lanes, p->columns) && is_interleaved(&p->state_out, lanes, p->columns)
+                 is_interleaved(&p->state, lanes, p->columns) &&
+                 is_interleaved(&p->state_out, lanes, p->columns)
              ? p->columns
              : -1;
 }
@@ -38,20 +42,27 @@ static int interleave_for(const cs_conv1d *p, int lanes) {
 static bool is_plain(const cs_conv1d *p, int lanes) {
   const int interleave = interleave_for(p, lanes);
   return cs_is_plain_decode(p) && (interleave == 0 || interleave == LAG) && is_planar(&p->x, lanes) &&
-         is_planar(&p->y, lanes) && p->weight.dtype == p->x.dtype && is_interleaved(&p->weight, lanes, CS_MAX_TAPS) &&
+         is_planar(&p->y, lanes) && p->weight.dtype == p->x.dtype &&
+         is_interleaved(&p->weight, lanes, CS_MAX_TAPS) &&
          (!p->bias.data || (p->bias.dtype == p->x.dtype && is_planar(&p->bias, lanes)));
 }
 
 /* A small step is all latency, and is quickest spread thin. A large one wants the widest accesses. */
 static cs_conv1d_params choose(const cs_device *device, const cs_conv1d *p) {
   const int64_t per_processor = p->rows * p->channels / device->processors;
-  cs_conv1d_params k = {.conv = *p, .threads = knob("K_THREADS", per_processor <= 256 ? 64 : 128), .prefetches = knob("K_PREFETCH", per_processor <= 2048)};
-  for (k.lanes = knob("K_LANES", per_processor <= 512 ? 2 : per_processor <= 65536 ? WIDE : WIDEST); k.lanes > 1; k.lanes /= 2)
+  cs_conv1d_params k = {.conv = *p,
+                        .threads = knob("K_THREADS", per_processor <= 256 ? 64 : 128),
+                        .prefetches = knob("K_PREFETCH", per_processor <= 2048)};
+  for (k.lanes = knob("K_LANES", per_processor <= 512     ? 2
+                                 : per_processor <= 65536 ? WIDE
+                                                          : WIDEST);
+       k.lanes > 1; k.lanes /= 2)
     if ((k.plain = is_plain(p, k.lanes)))
       break;
   const bool keeps_tokens = p->state.dtype == p->x.dtype || p->state.dtype == CONVSTEP_F32;
   if (!k.plain)
-    k.lanes = keeps_tokens && p->x.channel == 1 && p->y.channel == 1 && interleave_for(p, WIDE) >= 0 ? WIDE : 1;
+    k.lanes =
+        keeps_tokens && p->x.channel == 1 && p->y.channel == 1 && interleave_for(p, WIDE) >= 0 ? WIDE : 1;
   k.interleave = k.lanes == 1 ? 0 : interleave_for(p, k.lanes);
   k.prefetches = k.prefetches && device->overlaps_launches;
   return k;
@@ -66,8 +77,9 @@ static cudaError_t launch(cs_conv1d_params k, cs_queue queue) {
 /* Dense rows of any width start on 16 bytes again after eight of them, so eight make one aligned row. */
 static bool fold_rows(const cs_conv1d *p, cs_conv1d_params *folded) {
   const int64_t width = p->channels;
-  if (p->slots.data || width % WIDEST == 0 || width < WIDEST || width > CONVSTEP_MAX_SIZE / WIDEST || p->rows < WIDEST ||
-      p->x.outer != width || p->y.outer != width || p->state.outer != LAG * width || p->state_out.outer != LAG * width)
+  if (p->slots.data || width % WIDEST == 0 || width < WIDEST || width > CONVSTEP_MAX_SIZE / WIDEST ||
+      p->rows < WIDEST || p->x.outer != width || p->y.outer != width || p->state.outer != LAG * width ||
+      p->state_out.outer != LAG * width)
     return false;
   *folded = (cs_conv1d_params){*p, WIDEST, LAG, .plain = true, .period = (int)width, .threads = 128};
   cs_conv1d *f = &folded->conv;
@@ -81,7 +93,8 @@ static bool fold_rows(const cs_conv1d *p, cs_conv1d_params *folded) {
 static void skip_rows(cs_conv1d *p, int64_t rows) {
   cs_channels *const tensors[] = {&p->x, &p->y, &p->state, &p->state_out};
   for (int i = 0; i < CS_COUNT(tensors); i++)
-    tensors[i]->data = (char *)tensors[i]->data + rows * tensors[i]->outer * cs_element_bytes(tensors[i]->dtype);
+    tensors[i]->data =
+        (char *)tensors[i]->data + rows * tensors[i]->outer * cs_element_bytes(tensors[i]->dtype);
   p->rows -= rows;
 }
 
@@ -91,8 +104,8 @@ static const char *plan(const convstep_context *context, const cs_kernel *kernel
   return p->rows * cs_ceil_div(p->channels, 128) > INT_MAX ? "the step needs more than 2^31 blocks" : NULL;
 }
 
-static convstep_status run(const convstep_context *context, const cs_kernel *kernel, const cs_problem *problem,
-                           const cs_plan *plan) {
+static convstep_status run(const convstep_context *context, const cs_kernel *kernel,
+                           const cs_problem *problem, const cs_plan *plan) {
   cs_conv1d rest = problem->conv1d;
   cs_conv1d_params folded;
   cs_visit visit;

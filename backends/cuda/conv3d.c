@@ -23,7 +23,8 @@ cs_layout cs_whole_layout_of(const cs_volume *v, int64_t channels, cs_box size) 
 
 static cs_filters packed_filters(const cs_weight *weight, void *buffer) {
   const int64_t tap = cs_round_up(weight->out_channels, CS_SWIZZLE_ROWS) * CS_CHUNK;
-  return (cs_filters){buffer, CS_CHUNK, tap, 9 * tap, 9 * tap * cs_ceil_div(weight->in_channels, CS_CHUNK), true};
+  return (cs_filters){buffer, CS_CHUNK, tap, 9 * tap, 9 * tap * cs_ceil_div(weight->in_channels, CS_CHUNK),
+                      true};
 }
 
 static size_t bytes_of_sets(const cs_weight *weight, int sets) {

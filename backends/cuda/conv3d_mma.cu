@@ -102,7 +102,8 @@ private:
   }
 
   CS_DEVICE uint32_t weights(int phase, int row_tap, int channel, int group) const {
-    return shared + 2 * kPatchBytes + phase * weight_stage_bytes(Channels) + row_tap * Channels * CS_CHUNK_BYTES +
+    return shared + 2 * kPatchBytes + phase * weight_stage_bytes(Channels) +
+           row_tap * Channels * CS_CHUNK_BYTES +
            swizzled<CS_CHUNK_BYTES>(channel * CS_CHUNK_BYTES + group * 16);
   }
 
@@ -127,7 +128,9 @@ private:
     for (int done = 0; done < Channels; done += kThreads / kGroups) {
       const int channel = done + thread / kGroups, group = thread % kGroups;
       const int stored_group = f.swizzled ? group ^ thread / 8 % 4 : group;
-const uint16_t *from = first + min(origin.channel + channel, static_cast<int>(p.out_channels) - 1) * f.out_channel + stored_group * kGroup;
+      const uint16_t *from =
+          first + min(origin.channel + channel, static_cast<int>(p.out_channels) - 1) * f.out_channel +
+          stored_group * kGroup;
       CS_UNROLL
       for (int row_tap = 0; row_tap < 3; row_tap++)
         if (done + kThreads / kGroups <= Channels || channel < Channels)
@@ -145,8 +148,8 @@ const uint16_t *from = first + min(origin.channel + channel, static_cast<int>(p.
     CS_UNROLL
     for (int group = 0; group < kGroups; group++)
       if (thread < kPhasePixels)
-        copy_async_or_zeros(patch(step).address(0, phase * kPhasePixels + thread, group), from + group * kGroup,
-                            from && group * kGroup < channels);
+        copy_async_or_zeros(patch(step).address(0, phase * kPhasePixels + thread, group),
+                            from + group * kGroup, from && group * kGroup < channels);
   }
 
   CS_DEVICE void deliver_pixels(Step step, int phase) const {
@@ -172,7 +175,8 @@ const uint16_t *from = first + min(origin.channel + channel, static_cast<int>(p.
         CS_UNROLL
         for (int j = 0; j < Channels / 8; j += 2) {
           const Quad w = load_matrices<false>(
-              weights(column_tap, row_tap, lane / 16 * 8 + lane % 8, 2 * half + lane / 8 % 2) + 8 * j * CS_CHUNK_BYTES);
+              weights(column_tap, row_tap, lane / 16 * 8 + lane % 8, 2 * half + lane / 8 % 2) +
+              8 * j * CS_CHUNK_BYTES);
           CS_UNROLL
           for (int row = 0; row < kWarpRows; row++) {
             mma<Type>(sums[row][j], rows[row + row_tap], w.word[0], w.word[1]);
@@ -190,7 +194,8 @@ const uint16_t *from = first + min(origin.channel + channel, static_cast<int>(p.
       return;
 #pragma unroll 1
     for (int each = carries_zeros(p) ? 0 : frame; each <= frame; each++)
-      save_carry<kThreads>(p, params.carry_layout, patch(step), origin, each, step.chunk, each != frame, thread);
+      save_carry<kThreads>(p, params.carry_layout, patch(step), origin, each, step.chunk, each != frame,
+                           thread);
   }
 
   // sums[row][j][2 * half + e] is this channel, at column lane / 4 + 8 * half.
@@ -232,7 +237,9 @@ const uint16_t *from = first + min(origin.channel + channel, static_cast<int>(p.
 };
 
 template <class Type, int Channels>
-__global__ __launch_bounds__(kThreads, Channels > 16 ? 2 : 3) void conv3d_mma(const __grid_constant__ cs_mma_params params) {
+__global__
+__launch_bounds__(kThreads,
+                  Channels > 16 ? 2 : 3) void conv3d_mma(const __grid_constant__ cs_mma_params params) {
   extern __shared__ __align__(1024) uint8_t shared[];
   wait_for_earlier_kernels();
   Block<Type, Channels>(params, shared_address(shared)).run();
@@ -243,7 +250,8 @@ __global__ __launch_bounds__(kThreads, Channels > 16 ? 2 : 3) void conv3d_mma(co
 
 cudaError_t cs_launch_mma(const cs_mma_params *p, cs_queue queue) {
   using namespace convstep;
-  const Grid grid = {p->blocks, kThreads, 2 * kPatchBytes + kWeightStages * weight_stage_bytes(p->tile_channels)};
+  const Grid grid = {p->blocks, kThreads,
+                     2 * kPatchBytes + kWeightStages * weight_stage_bytes(p->tile_channels)};
 #define CS_LAUNCH(channels)                                                                                  \
   if (p->tile_channels == (channels))                                                                        \
     return launch(p->conv.dtype == CONVSTEP_BF16 ? conv3d_mma<Bf16, channels> : conv3d_mma<F16, channels>,   \

@@ -35,8 +35,8 @@ static const char *plan(const convstep_context *context, const cs_kernel *kernel
   return count_blocks(p, tile_channels[plan->variant]) > INT_MAX ? "y has more than 2^31 tiles" : NULL;
 }
 
-static convstep_status run(const convstep_context *context, const cs_kernel *kernel, const cs_problem *problem,
-                           const cs_plan *plan) {
+static convstep_status run(const convstep_context *context, const cs_kernel *kernel,
+                           const cs_problem *problem, const cs_plan *plan) {
   const cs_conv3d *p = &problem->conv3d;
   const int channels = tile_channels[plan->variant];
   cs_mma_params params = {.conv = *p,
@@ -47,12 +47,13 @@ static convstep_status run(const convstep_context *context, const cs_kernel *ker
                           .column_tiles = (int)cs_ceil_div(p->size.column, CS_MMA_TILE_SIDE),
                           .blocks = (int)count_blocks(p, channels)};
   for (int source = CS_CACHE; source <= CS_X; source++)
-    params.source_layouts[source] = cs_whole_layout_of(&p->sources[source], p->in_channels, cs_source_size(p, source));
+    params.source_layouts[source] =
+        cs_whole_layout_of(&p->sources[source], p->in_channels, cs_source_size(p, source));
 
   cs_visit visit;
   CS_TRY(cs_cuda_enter(context, problem->stream, &visit));
-  cudaError_t error =
-      cs_prepare_filters(&p->weight, CS_DIRECT_SETS, problem->workspace, NULL, 0, visit.queue, &params.filters);
+  cudaError_t error = cs_prepare_filters(&p->weight, CS_DIRECT_SETS, problem->workspace, NULL, 0, visit.queue,
+                                         &params.filters);
   if (error == cudaSuccess)
     error = cs_launch_mma(&params, visit.queue);
   return cs_cuda_leave(&visit, "conv3d", error);

@@ -13,7 +13,8 @@ constexpr int kWarps = CS_SWIZZLE_ROWS, kTaps = 27;
 CS_DEVICE uint32_t value_of(const uint16_t *taps, int set, int tap) {
   if (set < CS_DIRECT_SETS)
     return taps[9 * set + tap];
-  const float outer = Bf16::widen(taps[tap]) + Bf16::widen(taps[18 + tap]), middle = Bf16::widen(taps[9 + tap]);
+  const float outer = Bf16::widen(taps[tap]) + Bf16::widen(taps[18 + tap]),
+              middle = Bf16::widen(taps[9 + tap]);
   return Bf16::round((set == CS_SUM_SET ? outer + middle : outer - middle) / 2);
 }
 
@@ -44,7 +45,8 @@ __global__ __launch_bounds__(kWarps *kWarp) void prepare(const __grid_constant__
   }
   __syncwarp();
 
-  uint16_t *to = p.packed.data + chunk * p.packed.chunk + swizzled<CS_CHUNK_BYTES>(out_channel * CS_CHUNK_BYTES + lane % 4 * 16) / 2;
+  uint16_t *to = p.packed.data + chunk * p.packed.chunk +
+                 swizzled<CS_CHUNK_BYTES>(out_channel * CS_CHUNK_BYTES + lane % 4 * 16) / 2;
   for (int row = lane / 4; row < 9 * p.sets; row += kWarp / 4) {
     const int set = row / 9, tap = row % 9, first = lane % 4 * 8;
     Quad quad;
@@ -62,6 +64,7 @@ __global__ __launch_bounds__(kWarps *kWarp) void prepare(const __grid_constant__
 
 cudaError_t cs_launch_preparation(const cs_preparation *p, cs_queue queue) {
   using namespace convstep;
-  const dim3 blocks(cs_ceil_div(p->weight.out_channels, kWarps), cs_ceil_div(p->weight.in_channels, CS_CHUNK));
+  const dim3 blocks(cs_ceil_div(p->weight.out_channels, kWarps),
+                    cs_ceil_div(p->weight.in_channels, CS_CHUNK));
   return launch(prepare, *p, {p->sets ? blocks : dim3(1), kWarps * kWarp}, queue);
 }

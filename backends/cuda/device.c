@@ -33,7 +33,8 @@ convstep_status cs_cuda_leave(const cs_visit *visit, const char *what, cudaError
 }
 
 static convstep_status find_in_driver(const char *name, void *function) {
-  return status_of(name, cudaGetDriverEntryPointByVersion(name, function, DRIVER_API_VERSION, cudaEnableDefault, NULL));
+  return status_of(
+      name, cudaGetDriverEntryPointByVersion(name, function, DRIVER_API_VERSION, cudaEnableDefault, NULL));
 }
 
 static convstep_status open_device(convstep_context *context) {
@@ -42,7 +43,8 @@ static convstep_status open_device(convstep_context *context) {
   if (error != cudaSuccess) {
     (void)cudaGetLastError();
     if (error == cudaErrorInsufficientDriver)
-      return cs_fail(CONVSTEP_ERROR_UNAVAILABLE, "backend cuda is unavailable: no NVIDIA driver for CUDA %d is installed",
+      return cs_fail(CONVSTEP_ERROR_UNAVAILABLE,
+                     "backend cuda is unavailable: no NVIDIA driver for CUDA %d is installed",
                      CUDART_VERSION / 1000);
     return cs_fail(CONVSTEP_ERROR_UNAVAILABLE, "backend cuda is unavailable: %s", cudaGetErrorString(error));
   }
@@ -108,8 +110,8 @@ static convstep_status check_pointer(const convstep_context *context, const char
     return cs_fail(CONVSTEP_ERROR_ARGUMENT, "%s is in host memory, expected memory of CUDA device %d", name,
                    context->device);
   if (memory.type == cudaMemoryTypeDevice && memory.device != context->device)
-    return cs_fail(CONVSTEP_ERROR_ARGUMENT, "%s is on CUDA device %d, expected device %d", name, memory.device,
-                   context->device);
+    return cs_fail(CONVSTEP_ERROR_ARGUMENT, "%s is on CUDA device %d, expected device %d", name,
+                   memory.device, context->device);
   return CONVSTEP_OK;
 }
 

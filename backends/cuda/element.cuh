@@ -25,7 +25,9 @@ struct Bf16 {
 struct F16 {
   using Bits = uint16_t;
   static constexpr convstep_dtype kDtype = CONVSTEP_F16;
-  static CS_DEVICE float widen(uint32_t bits) { return __half2float(__ushort_as_half(static_cast<Bits>(bits))); }
+  static CS_DEVICE float widen(uint32_t bits) {
+    return __half2float(__ushort_as_half(static_cast<Bits>(bits)));
+  }
   static CS_DEVICE float widen_high(uint32_t pair) { return widen(pair >> 16); }
   static CS_DEVICE Bits round(float value) { return __half_as_ushort(__float2half_rn(value)); }
   static CS_DEVICE uint32_t round_pair(float low, float high) {

@@ -11,7 +11,8 @@ template <class Type> CS_DEVICE void mma(float (&sum)[4], const Quad &pixels, ui
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                         \
       "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                                                \
       : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                                               \
-      : "r"(pixels.word[0]), "r"(pixels.word[1]), "r"(pixels.word[2]), "r"(pixels.word[3]), "r"(low), "r"(high))
+      : "r"(pixels.word[0]), "r"(pixels.word[1]), "r"(pixels.word[2]), "r"(pixels.word[3]), "r"(low),        \
+        "r"(high))
   if constexpr (Type::kDtype == CONVSTEP_BF16)
     CS_MMA("bf16");
   else

@@ -11,10 +11,12 @@ CS_DEVICE float scale_for(float squares, int64_t channels) {
 }
 
 // Channels-last, in one pass: a pixel stays in its team's registers between the sum and the scaling.
-template <class Type> __global__ __launch_bounds__(CS_NORM_THREADS) void norm_in_teams(const __grid_constant__ cs_norm_params p) {
+template <class Type>
+__global__ __launch_bounds__(CS_NORM_THREADS) void norm_in_teams(const __grid_constant__ cs_norm_params p) {
   const int64_t pixel = int64_t{blockIdx.x} * (CS_NORM_THREADS / p.team) + threadIdx.x / p.team;
   const int member = threadIdx.x % p.team, quads = pixel < p.pixels ? p.norm.channels / 8 : 0;
-  const Quad *x = reinterpret_cast<const Quad *>(static_cast<const uint16_t *>(p.norm.x.data) + pixel * p.x_step);
+  const Quad *x =
+      reinterpret_cast<const Quad *>(static_cast<const uint16_t *>(p.norm.x.data) + pixel * p.x_step);
   Quad *y = reinterpret_cast<Quad *>(static_cast<uint16_t *>(p.norm.y.data) + pixel * p.y_step);
   wait_for_earlier_kernels();
 
@@ -50,7 +52,8 @@ template <class Type> __global__ __launch_bounds__(CS_NORM_THREADS) void norm_in
 }
 
 // Any strides: a thread reads its pixel twice. Lanes lie along W, so planar tensors coalesce.
-template <class Type> __global__ __launch_bounds__(CS_NORM_THREADS) void norm_by_thread(const __grid_constant__ cs_norm_params p) {
+template <class Type>
+__global__ __launch_bounds__(CS_NORM_THREADS) void norm_by_thread(const __grid_constant__ cs_norm_params p) {
   const cs_norm &n = p.norm;
   const int64_t pixel = int64_t{blockIdx.x} * CS_NORM_THREADS + threadIdx.x;
   wait_for_earlier_kernels();

@@ -35,12 +35,13 @@ static const char *plan(const convstep_context *context, const cs_kernel *kernel
   return k.pixels * cs_max(k.team, 1) / CS_NORM_THREADS >= INT_MAX ? "it needs more than 2^31 blocks" : NULL;
 }
 
-static convstep_status run(const convstep_context *context, const cs_kernel *kernel, const cs_problem *problem,
-                           const cs_plan *plan) {
+static convstep_status run(const convstep_context *context, const cs_kernel *kernel,
+                           const cs_problem *problem, const cs_plan *plan) {
   const cs_norm_params k = choose(&problem->norm);
   cs_visit visit;
   CS_TRY(cs_cuda_enter(context, problem->stream, &visit));
   return cs_cuda_leave(&visit, "norm_silu", cs_launch_norm_silu(&k, visit.queue));
 }
 
-const cs_kernel cs_cuda_norm_silu = {.name = "stream", .operation = CONVSTEP_NORM_SILU, .plan = plan, .run = run};
+const cs_kernel cs_cuda_norm_silu = {
+    .name = "stream", .operation = CONVSTEP_NORM_SILU, .plan = plan, .run = run};

@@ -23,7 +23,8 @@ template <int Rows, int Columns> struct Patch {
   int row_step, column_step;
 
   CS_DEVICE uint32_t address(int row, int column, int group) const {
-    return base + swizzled<CS_CHUNK_BYTES>((row * row_step + column * column_step) * CS_CHUNK_BYTES + group * 16);
+    return base +
+           swizzled<CS_CHUNK_BYTES>((row * row_step + column * column_step) * CS_CHUNK_BYTES + group * 16);
   }
 };
 
@@ -33,7 +34,15 @@ CS_DEVICE const uint16_t *find_pixel(const cs_conv3d &p, const cs_volume &source
   const int row = origin.row - 1 + patch_row, column = origin.column - 1 + patch_column;
   const int h = min(max(row, 0), static_cast<int>(p.size.row) - 1);
   const int w = min(max(column, 0), static_cast<int>(p.size.column) - 1);
-  return p.replicate_padding || (h == row && w == column) ? chunk + h * source.row + w * source.column : nullptr;
+  return p.replicate_padding || (h == row && w == column) ? chunk + h * source.row + w * source.column
+                                                          : nullptr;
+}
+
+// `count` steps of `bytes` on, in one instruction. As plain C++ this becomes a table of offsets, for which
+// there are no registers.
+template <class T> CS_DEVICE T *stepped(T *pointer, int count, int bytes) {
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(pointer) : "r"(bytes), "r"(count));
+  return pointer;
 }
 
 // A pixel's chunk, loaded one element at a time, which takes any strides and any alignment. With a warp's
@@ -64,13 +73,8 @@ struct Gathered {
   }
 
 private:
-  // One instruction. As plain C++ it becomes a table of 32 offsets, for which there are no registers.
-  static CS_DEVICE const uint16_t *stepped(const uint16_t *pointer, int count, int bytes) {
-    asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(pointer) : "r"(bytes), "r"(count));
-    return pointer;
-  }
-
-  static CS_DEVICE void load_carefully(uint16_t (&to)[kGroup], const uint16_t *from, int64_t stride, int count) {
+  static CS_DEVICE void load_carefully(uint16_t (&to)[kGroup], const uint16_t *from, int64_t stride,
+                                       int count) {
     CS_UNROLL
     for (int i = 0; i < kGroup; i++)
       to[i] = 0;
@@ -102,7 +106,8 @@ CS_DEVICE void save_carry(const cs_conv3d &p, cs_layout layout, const Patch<Rows
   const bool whole_groups = layout == CS_CHANNELS_LAST;
 #pragma unroll 1
   for (int i = thread; i < Columns * kGroups; i += Threads) {
-    const int column = whole_groups ? i / kGroups : i % Columns, group = whole_groups ? i % kGroups : i / Columns;
+    const int column = whole_groups ? i / kGroups : i % Columns,
+              group = whole_groups ? i % kGroups : i / Columns;
     const int channels = static_cast<int>(p.in_channels) - chunk * CS_CHUNK - group * kGroup;
     if (origin.column + column >= static_cast<int>(p.size.column) || channels <= 0)
       continue;
@@ -124,16 +129,25 @@ CS_DEVICE void save_carry(const cs_conv3d &p, cs_layout layout, const Patch<Rows
 #pragma unroll 1
     for (int row = 0; row < rows; row++, to += out.row) {
       const Quad quad = zeros ? Quad{} : load_shared(patch.address(row + 1, column + 1, group));
-      uint16_t *element = to;
+      const auto element = [&](int c) { return static_cast<uint16_t>(quad.word[c / 2] >> c % 2 * 16); };
+      const int near_bytes = static_cast<int>(out.channel) * 2;
+      if (channels >= kGroup && near_bytes == out.channel * 2) {
+        CS_UNROLL
+        for (int c = 0; c < kGroup; c++)
+          __stwb(stepped(to, c, near_bytes), element(c));
+        continue;
+      }
       CS_UNROLL
-      for (int c = 0; c < kGroup; c++, element += out.channel)
+      for (int c = 0; c < kGroup; c++)
         if (c < channels)
-          *element = static_cast<uint16_t>(quad.word[c / 2] >> c % 2 * 16);
+          to[c * out.channel] = element(c);
     }
   }
 }
 
 // A lone first frame leaves zeros in front of it in cache_out. No patch holds them, so they go with it.
-CS_DEVICE bool carries_zeros(const cs_conv3d &p) { return p.size.frame == 1 && p.history[1].source == CS_ABSENT; }
+CS_DEVICE bool carries_zeros(const cs_conv3d &p) {
+  return p.size.frame == 1 && p.history[1].source == CS_ABSENT;
+}
 
 } // namespace convstep

@@ -84,7 +84,9 @@ template <int Pending> CS_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
-CS_DEVICE void prefetch_to_l2(const void *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+CS_DEVICE void prefetch_to_l2(const void *address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
 // Under programmatic dependent launch a kernel starts while the one before it still runs, so every access
 // that counts must follow this. The next kernel is let in only afterwards: whatever it does before its own

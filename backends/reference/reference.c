@@ -46,10 +46,11 @@ static float convolve(const cs_conv3d *p, const cs_volume *weight, cs_box at, in
   return sum;
 }
 
-static convstep_status conv3d(const convstep_context *context, const cs_kernel *kernel, const cs_problem *problem,
-                              const cs_plan *plan) {
+static convstep_status conv3d(const convstep_context *context, const cs_kernel *kernel,
+                              const cs_problem *problem, const cs_plan *plan) {
   const cs_conv3d *p = &problem->conv3d;
-  const cs_volume weight = p->weight.format ? dense_weight(&p->weight, p->weight.plain.data) : p->weight.plain;
+  const cs_volume weight =
+      p->weight.format ? dense_weight(&p->weight, p->weight.plain.data) : p->weight.plain;
   for (int64_t pixel = 0; pixel < cs_box_count(p->size); pixel++) {
     const cs_box at = cs_position_of(pixel, p->size);
     for (int64_t o = 0; o < p->out_channels; o++)
@@ -94,7 +95,8 @@ static void decode(const cs_conv1d *p, int64_t b, const cs_row *row, int64_t d) 
     cs_move(&token, stored, 0, p->x.data, p->x.dtype, index_of(&p->x, b, d, row->first_token + t));
     if (row->token_column + t >= 0)
       cs_move(p->state_out.data, stored,
-              index_of(&p->state_out, row->write_slot, d, (row->token_column + t) % p->columns), &token, stored, 0);
+              index_of(&p->state_out, row->write_slot, d, (row->token_column + t) % p->columns), &token,
+              stored, 0);
     float sum = p->bias.data ? value_of(&p->bias, 0, d, 0) : 0;
     for (int j = 0; j < p->taps; j++) {
       u[j] = j + 1 < p->taps ? u[j + 1] : cs_load(&token, stored, 0);
@@ -104,8 +106,8 @@ static void decode(const cs_conv1d *p, int64_t b, const cs_row *row, int64_t d) 
   }
 }
 
-static convstep_status conv1d(const convstep_context *context, const cs_kernel *kernel, const cs_problem *problem,
-                              const cs_plan *plan) {
+static convstep_status conv1d(const convstep_context *context, const cs_kernel *kernel,
+                              const cs_problem *problem, const cs_plan *plan) {
   const cs_conv1d *p = &problem->conv1d;
   for (int64_t b = 0; b < p->rows; b++) {
     const cs_row row = cs_resolve_row(p, b);

@@ -26,8 +26,10 @@ static bool measure(table *out, const shape *size, staged *s, const sample *want
 
   const convstep_context_info about = describe_context(s->context);
   const meter *m = meter_for(about.backend);
-  const double work = work_of(size), seconds = right ? m->time(run_once, s) : NAN, unit = is_conv3d ? 1e12 : 1e9;
-  const double limit = is_conv3d ? m->peak_flops(s->plan.kernel, about.threads) : m->copy_rate((size_t)work / 2, about.threads);
+  const double work = work_of(size), seconds = right ? m->time(run_once, s) : NAN,
+               unit = is_conv3d ? 1e12 : 1e9;
+  const double limit = is_conv3d ? m->peak_flops(s->plan.kernel, about.threads)
+                                 : m->copy_rate((size_t)work / 2, about.threads);
   char text[SHAPE_TEXT];
   add_row(out, (cell[]){{operation_name(size->operation)},
                         {shape_text(size, text)},
@@ -41,12 +43,13 @@ static bool measure(table *out, const shape *size, staged *s, const sample *want
                         {.number = (double)s->plan.workspace_bytes / 1e6},
                         {right ? "ok" : "MISS"}});
   if (mean)
-    *mean = (tally){mean->log_speed + log(work / seconds / unit), mean->log_limit + log(limit / unit), mean->count + 1};
+    *mean = (tally){mean->log_speed + log(work / seconds / unit), mean->log_limit + log(limit / unit),
+                    mean->count + 1};
   return right;
 }
 
-static bool measure_variants(table *out, const request *r, const convstep_context *context, const shape *size, trial *t,
-                             const sample *want) {
+static bool measure_variants(table *out, const request *r, const convstep_context *context, const shape *size,
+                             trial *t, const sample *want) {
   bool passed = true;
   convstep_kernel_info k;
   for (int i = 0; (k = kernel_at(context, i)).name; i++) {
@@ -64,9 +67,18 @@ static bool measure_variants(table *out, const request *r, const convstep_contex
 }
 
 int run_bench(const request *r) {
-  static const column columns[] = {{"operation", 9},    {"shape", 22},         {"kernel", 20},       {"error", 8, "%.2e"},
-                                   {"microseconds", 12, "%.1f"}, {"speed", 7, "%.4g"}, {"limit", 7, "%.4g"}, {"unit", 7},
-                                   {"of_limit", 8, "%.3f"}, {"workspace_mb", 12, "%.1f"}, {"verdict"}, {0}};
+  static const column columns[] = {{"operation", 9},
+                                   {"shape", 22},
+                                   {"kernel", 20},
+                                   {"error", 8, "%.2e"},
+                                   {"microseconds", 12, "%.1f"},
+                                   {"speed", 7, "%.4g"},
+                                   {"limit", 7, "%.4g"},
+                                   {"unit", 7},
+                                   {"of_limit", 8, "%.3f"},
+                                   {"workspace_mb", 12, "%.1f"},
+                                   {"verdict"},
+                                   {0}};
   convstep_context *context = open_requested(r);
   table out = begin_table(columns, r->json);
   tally means[2] = {0};
@@ -88,10 +100,17 @@ int run_bench(const request *r) {
   for (convstep_operation operation = CONVSTEP_CONV3D; operation <= CONVSTEP_CONV1D; operation++) {
     const tally *m = &means[operation];
     if (m->count > 1)
-      add_row(&out, (cell[]){{operation_name(operation)}, {"geometric mean"}, {0}, {.number = NAN}, {.number = NAN},
-                             {.number = exp(m->log_speed / m->count)}, {.number = exp(m->log_limit / m->count)},
+      add_row(&out, (cell[]){{operation_name(operation)},
+                             {"geometric mean"},
+                             {0},
+                             {.number = NAN},
+                             {.number = NAN},
+                             {.number = exp(m->log_speed / m->count)},
+                             {.number = exp(m->log_limit / m->count)},
                              {operation == CONVSTEP_CONV3D ? "TFLOP/s" : "GB/s"},
-                             {.number = exp((m->log_speed - m->log_limit) / m->count)}, {.number = NAN}, {0}});
+                             {.number = exp((m->log_speed - m->log_limit) / m->count)},
+                             {.number = NAN},
+                             {0}});
   }
   end_table(&out);
   convstep_context_destroy(context);

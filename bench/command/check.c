@@ -18,10 +18,12 @@ typedef struct {
 } result;
 
 static bool is_wanted(const request *r, const convstep_kernel_info *k, convstep_operation operation) {
-  return k->operation == operation && (r->kernel ? strcasecmp(r->kernel, k->name) == 0 : r->variants || !k->is_variant);
+  return k->operation == operation &&
+         (r->kernel ? strcasecmp(r->kernel, k->name) == 0 : r->variants || !k->is_variant);
 }
 
-static sample run_kernel(const request *r, convstep_backend backend, const char *kernel, trial *t, const sample *want) {
+static sample run_kernel(const request *r, convstep_backend backend, const char *kernel, trial *t,
+                         const sample *want) {
   for (const block *b = t->blocks; b < t->blocks + t->block_count; b++)
     if (b->written)
       memset(b->data, 0xff, b->bytes);
@@ -33,8 +35,8 @@ static sample run_kernel(const request *r, convstep_backend backend, const char 
 
 /* Two results that are each within a limit of the reference are within twice that of each other, so the
  * error against the other backend's best kernel is shown and needs no gate. Returns whether all passed. */
-static bool report(table *out, const shape *s, convstep_context *const *contexts, const trial *t, const sample *want,
-                   const result *results, int count) {
+static bool report(table *out, const shape *s, convstep_context *const *contexts, const trial *t,
+                   const sample *want, const result *results, int count) {
   char text[SHAPE_TEXT];
   bool passed = true;
   for (const result *each = results; each < results + count; each++) {
@@ -50,22 +52,38 @@ static bool report(table *out, const shape *s, convstep_context *const *contexts
                           {each->kernel},
                           {.number = v.error},
                           {.number = v.worst},
-                          {.number = ran && other < results + count ? compare(&each->got, &other->got).error : NAN},
-                          {!ran ? NULL : v.carry_exact ? "exact" : "differs"},
-                          {!ran ? NULL : want->whole ? "all" : "sample"},
-                          {!ran ? "skipped" : good ? "ok" : "MISS"}});
+                          {.number =
+                               ran && other < results + count ? compare(&each->got, &other->got).error : NAN},
+                          {!ran            ? NULL
+                           : v.carry_exact ? "exact"
+                                           : "differs"},
+                          {!ran          ? NULL
+                           : want->whole ? "all"
+                                         : "sample"},
+                          {!ran   ? "skipped"
+                           : good ? "ok"
+                                  : "MISS"}});
     passed = passed && good;
   }
   return passed;
 }
 
 int run_check(const request *r) {
-  static const column columns[] = {{"operation", 9},     {"shape", 22},         {"backend", 7},
-                                   {"kernel", 12},       {"error", 8, "%.2e"},  {"worst_ulp", 9, "%.2f"},
-                                   {"other_backend", 13, "%.2e"}, {"carry", 7}, {"outputs", 7}, {"verdict"}, {0}};
+  static const column columns[] = {{"operation", 9},
+                                   {"shape", 22},
+                                   {"backend", 7},
+                                   {"kernel", 12},
+                                   {"error", 8, "%.2e"},
+                                   {"worst_ulp", 9, "%.2f"},
+                                   {"other_backend", 13, "%.2e"},
+                                   {"carry", 7},
+                                   {"outputs", 7},
+                                   {"verdict"},
+                                   {0}};
   convstep_context_destroy(open_requested(r));
-  convstep_context *contexts[BACKENDS] = {open_context(r->backend ? r->backend : CONVSTEP_BACKEND_CUDA, NULL, r->threads),
-                                          r->backend ? NULL : open_context(CONVSTEP_BACKEND_CPU, NULL, r->threads)};
+  convstep_context *contexts[BACKENDS] = {
+      open_context(r->backend ? r->backend : CONVSTEP_BACKEND_CUDA, NULL, r->threads),
+      r->backend ? NULL : open_context(CONVSTEP_BACKEND_CPU, NULL, r->threads)};
   table out = begin_table(columns, r->json);
   bool passed = true, ran = false;
   for (const shape *s = r->shapes; s < r->shapes + r->shape_count; s++) {
@@ -79,7 +97,8 @@ int run_check(const request *r) {
     for (int b = 0; b < BACKENDS; b++)
       for (int i = 0; contexts[b] && (k = kernel_at(contexts[b], i)).name; i++)
         if (is_wanted(r, &k, s->operation))
-          results[count++] = (result){b, k.name, run_kernel(r, describe_context(contexts[b]).backend, k.name, &t, &want)};
+          results[count++] =
+              (result){b, k.name, run_kernel(r, describe_context(contexts[b]).backend, k.name, &t, &want)};
     passed = report(&out, s, contexts, &t, &want, results, count) && passed;
     while (count-- > 0) {
       ran = ran || results[count].got.values;

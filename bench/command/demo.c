@@ -49,23 +49,27 @@ static void stream_tokens(const void *argument) {
   }
 }
 
-static bool show(const stream *s, void (*run)(const void *), const sample *want, const char *kernel, double work) {
+static bool show(const stream *s, void (*run)(const void *), const sample *want, const char *kernel,
+                 double work) {
   const trial *t = s->whole.source;
   const double seconds = meter_for(describe_context(s->whole.context).backend)->time(run, s);
   fetch(&s->whole, false);
   sample got = observe(t, want);
   const verdict v = compare(&got, want);
   const bool right = is_acceptable(v, t, want), is_conv3d = t->operation == CONVSTEP_CONV3D;
-  printf("  kernel  %s\n  error   %.2e against the fp32 reference, carry %s: %s\n  speed   %.4g %s, %.3g ms in all\n", kernel,
-         v.error, v.carry_exact ? "bit-exact" : "differs", right ? "ok" : "MISS", work / seconds / (is_conv3d ? 1e12 : 1e9),
-         is_conv3d ? "TFLOP/s" : "GB/s", seconds * 1e3);
+  printf("  kernel  %s\n  error   %.2e against the fp32 reference, carry %s: %s\n  speed   %.4g %s, %.3g ms "
+         "in all\n",
+         kernel, v.error, v.carry_exact ? "bit-exact" : "differs", right ? "ok" : "MISS",
+         work / seconds / (is_conv3d ? 1e12 : 1e9), is_conv3d ? "TFLOP/s" : "GB/s", seconds * 1e3);
   sample_free(&got);
   return right;
 }
 
 static bool show_conv3d(const convstep_context *context, bool on_gpu) {
-  const int64_t channels = on_gpu ? 128 : 64, side = on_gpu ? 256 : 64, frames = (int64_t)CHUNKS * CHUNK_FRAMES;
-  printf("\nconv3d: %d chunks of %d frames, %" PRId64 " x %" PRId64 " pixels, %" PRId64 " channels\n", CHUNKS, CHUNK_FRAMES, side, side, channels);
+  const int64_t channels = on_gpu ? 128 : 64, side = on_gpu ? 256 : 64,
+                frames = (int64_t)CHUNKS * CHUNK_FRAMES;
+  printf("\nconv3d: %d chunks of %d frames, %" PRId64 " x %" PRId64 " pixels, %" PRId64 " channels\n", CHUNKS,
+         CHUNK_FRAMES, side, side, channels);
   trial t = conv3d_trial(&(conv3d_case){1, channels, channels, frames, side, side, .packed = true});
   sample want = expect(&t);
   stream s = {.spare_cache = t.args.conv3d.cache_out, .workspace_bytes = CONVSTEP_MAX_SCRATCH_BYTES};
@@ -75,7 +79,8 @@ static bool show_conv3d(const convstep_context *context, bool on_gpu) {
   const step_args first = chunk_at(&s, 0);
   convstep_plan plan;
   must(plan_step(context, CONVSTEP_CONV3D, &first, &plan));
-  const bool right = show(&s, stream_clip, &want, plan.kernel, work_of(&(shape){CONVSTEP_CONV3D, {1, channels, channels, frames, side, side}}));
+  const bool right = show(&s, stream_clip, &want, plan.kernel,
+                          work_of(&(shape){CONVSTEP_CONV3D, {1, channels, channels, frames, side, side}}));
   must(convstep_free(context, s.workspace));
   must(convstep_free(context, s.spare_cache.data));
   unstage(&s.whole);
@@ -86,12 +91,14 @@ static bool show_conv3d(const convstep_context *context, bool on_gpu) {
 
 static bool show_conv1d(const convstep_context *context, bool on_gpu) {
   const int64_t rows = on_gpu ? 2048 : 256, channels = 8192;
-  printf("\nconv1d: %d tokens for each of %" PRId64 " sequences, %" PRId64 " channels\n", TOKENS, rows, channels);
+  printf("\nconv1d: %d tokens for each of %" PRId64 " sequences, %" PRId64 " channels\n", TOKENS, rows,
+         channels);
   trial t = conv1d_trial(&(conv1d_case){rows, channels, .tokens = TOKENS, .x = CHANNELS_LAST});
   sample want = expect(&t);
   stream s = {0};
   must(stage(context, &t, &s.whole));
-  const bool right = show(&s, stream_tokens, &want, s.whole.plan.kernel, TOKENS * work_of(&(shape){CONVSTEP_CONV1D, {rows, channels}}));
+  const bool right = show(&s, stream_tokens, &want, s.whole.plan.kernel,
+                          TOKENS * work_of(&(shape){CONVSTEP_CONV1D, {rows, channels}}));
   unstage(&s.whole);
   sample_free(&want);
   trial_free(&t);

@@ -6,7 +6,8 @@
 #include "table.h"
 
 int run_info(const request *r) {
-  static const column columns[] = {{"backend", 9}, {"operation", 9}, {"kernel", 21}, {"status", 11}, {"detail"}, {0}};
+  static const column columns[] = {{"backend", 9}, {"operation", 9}, {"kernel", 21},
+                                   {"status", 11}, {"detail"},       {0}};
   const char *const names[] = {NULL, "cuda", "cpu", "reference"};
   convstep_context *chosen = open_requested(r);
   table t = begin_table(columns, r->json);
@@ -18,12 +19,21 @@ int run_info(const request *r) {
     }
     const convstep_context_info about = describe_context(context);
     char detail[256];
-    (void)snprintf(detail, sizeof detail, backend == CONVSTEP_BACKEND_CPU ? "%s; a team of %d" : "%s", about.hardware, about.threads);
-    add_row(&t, (cell[]){{names[backend]}, {0}, {0}, {backend == describe_context(chosen).backend ? "default" : "available"}, {detail}});
+    (void)snprintf(detail, sizeof detail, backend == CONVSTEP_BACKEND_CPU ? "%s; a team of %d" : "%s",
+                   about.hardware, about.threads);
+    add_row(&t, (cell[]){{names[backend]},
+                         {0},
+                         {0},
+                         {backend == describe_context(chosen).backend ? "default" : "available"},
+                         {detail}});
     convstep_kernel_info k;
     for (int i = 0; (k = kernel_at(context, i)).name; i++)
       if (r->variants || !k.is_variant)
-        add_row(&t, (cell[]){{names[backend]}, {operation_name(k.operation)}, {k.name}, {k.unavailable ? "unavailable" : "available"}, {k.unavailable}});
+        add_row(&t, (cell[]){{names[backend]},
+                             {operation_name(k.operation)},
+                             {k.name},
+                             {k.unavailable ? "unavailable" : "available"},
+                             {k.unavailable}});
     convstep_context_destroy(context);
   }
   end_table(&t);

@@ -46,9 +46,10 @@ static int number(const char *option, const char *text) {
 /* Returns the seed. */
 static uint64_t read_options(int count, char **arguments, request *r) {
   static const struct option options[] = {
-      {"backend", 1, NULL, 'b'}, {"kernel", 1, NULL, 'k'},   {"threads", 1, NULL, 't'}, {"dtype", 1, NULL, 'd'},
-      {"seed", 1, NULL, 's'},    {"json", 0, NULL, 'j'},     {"layout", 1, NULL, 'l'},  {"variants", 0, NULL, 'v'},
-      {"math", 1, NULL, 'm'},    {"packed", 0, NULL, 'w'},   {"padding", 1, NULL, 'p'}, {"residual", 0, NULL, 'r'},
+      {"backend", 1, NULL, 'b'}, {"kernel", 1, NULL, 'k'},   {"threads", 1, NULL, 't'},
+      {"dtype", 1, NULL, 'd'},   {"seed", 1, NULL, 's'},     {"json", 0, NULL, 'j'},
+      {"layout", 1, NULL, 'l'},  {"variants", 0, NULL, 'v'}, {"math", 1, NULL, 'm'},
+      {"packed", 0, NULL, 'w'},  {"padding", 1, NULL, 'p'},  {"residual", 0, NULL, 'r'},
       {"help", 0, NULL, 'h'},    {"version", 0, NULL, 'V'},  {0}};
   conv3d_case *c = &r->options;
   int seed = 0;
@@ -99,7 +100,8 @@ static void read_shapes(char **words, uint64_t seed, bool benchmarks, request *r
     if (is_conv1d || strcasecmp(*words, "conv3d") == 0) {
       operations |= 1U << (is_conv1d ? CONVSTEP_CONV1D : CONVSTEP_CONV3D);
     } else if (!add_shape_set(r, *words, seed)) {
-      const char *problem = r->shape_count == MAX_SHAPES ? "there are too many" : parse_shape(*words, &r->shapes[r->shape_count++]);
+      const char *problem = r->shape_count == MAX_SHAPES ? "there are too many"
+                                                         : parse_shape(*words, &r->shapes[r->shape_count++]);
       if (problem)
         fail("'%s' is no set and no shape: %s", *words, problem);
     }

@@ -36,7 +36,8 @@ enum { ROUNDS = 1 << 20 };
 #define REPEAT(registers, instruction)                                                                       \
   for (int round = 0; round < ROUNDS; round++)                                                               \
   __asm__ volatile(".irp r," registers "\n\t" instruction "\n\t.endr" ::                                     \
-                       : "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9", "xmm10", "xmm11", "xmm15")
+                       : "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9",     \
+                         "xmm10", "xmm11", "xmm15")
 #define TWELVE "0,1,2,3,4,5,6,7,8,9,10,11"
 
 /* Whatever the registers held might be denormal, and slow. */
@@ -52,7 +53,8 @@ AVX_LOOP(avx512_loop, "vfmadd231ps %%zmm15, %%zmm15, %%zmm\\r", 32)
 AVX_LOOP(avx512bf16_loop, "vdpbf16ps %%zmm15, %%zmm15, %%zmm\\r", 64)
 
 static double amx_loop(void) {
-  static const uint8_t shapes[64] = {1, [16] = 64, 0, 64, 0, 64, 0, 64, 0, 64, 0, 64, 0, [48] = 16, 16, 16, 16, 16, 16};
+  static const uint8_t shapes[64] = {1, [16] = 64, 0, 64,        0,  64, 0,  64, 0, 64,
+                                     0, 64,        0, [48] = 16, 16, 16, 16, 16, 16};
   __asm__ volatile("ldtilecfg %0" ::"m"(shapes));
   REPEAT("0,1,2,3", "tdpbf16ps %%tmm5, %%tmm4, %%tmm\\r");
   __asm__ volatile("tilerelease");
@@ -97,9 +99,13 @@ static double peak_flops(const char *kernel, int threads) {
     double (*loop)(void);
   } loops[] = {
 #if defined(__x86_64__)
-      {"amx", amx_loop}, {"avx512bf16", avx512bf16_loop}, {"avx512", avx512_loop}, {"avx2", avx2_loop},
+    {"amx", amx_loop},
+    {"avx512bf16", avx512bf16_loop},
+    {"avx512", avx512_loop},
+    {"avx2", avx2_loop},
 #endif
-      {"baseline", baseline_loop}};
+    {"baseline", baseline_loop}
+  };
   double flop = NAN, seconds = 1;
   for (int i = 0; i < CS_COUNT(loops); i++)
     if (strcmp(kernel, loops[i].kernel) == 0)
@@ -129,7 +135,8 @@ static double copy_rate(size_t bytes, int threads) {
   trial memory = {0};
   const int64_t elements = (int64_t)bytes / 2;
   const copy_job job = {trial_tensor(&memory, CONVSTEP_BF16, 1, &elements, DENSE, true).data,
-                        trial_tensor(&memory, CONVSTEP_BF16, 1, &elements, DENSE, false).data, bytes, threads};
+                        trial_tensor(&memory, CONVSTEP_BF16, 1, &elements, DENSE, false).data, bytes,
+                        threads};
   const double seconds = time_calls(run_copy, &job);
   trial_free(&memory);
   return 2 * (double)bytes / seconds;

@@ -13,11 +13,13 @@ static const struct {
   const char *name, *shapes[11];
 } sets[] = {
     {"correctness",
-     {"1,32,32,3,16,16", "1,48,32,1,24,20", "2,16,24,2,17,23", "1,64,64,5,32,32", "64,256", "129,512", "257,128", "32,1024"}},
-    {"quick", {"1,64,64,2,96,96", "1,96,64,1,128,128", "1,32,96,4,64,96", "2048,4096", "4096,2048", "1024,8192"}},
+     {"1,32,32,3,16,16", "1,48,32,1,24,20", "2,16,24,2,17,23", "1,64,64,5,32,32", "64,256", "129,512",
+      "257,128", "32,1024"}},
+    {"quick",
+     {"1,64,64,2,96,96", "1,96,64,1,128,128", "1,32,96,4,64,96", "2048,4096", "4096,2048", "1024,8192"}},
     {"benchmark",
-     {"1,128,128,3,256,288", "1,128,128,2,320,384", "1,160,128,3,256,320", "1,128,224,1,352,480", "2,96,96,3,224,256",
-      "12288,8192", "24576,4096", "8192,12288", "16384,6144", "49152,2048"}},
+     {"1,128,128,3,256,288", "1,128,128,2,320,384", "1,160,128,3,256,320", "1,128,224,1,352,480",
+      "2,96,96,3,224,256", "12288,8192", "24576,4096", "8192,12288", "16384,6144", "49152,2048"}},
 };
 
 const char *parse_shape(const char *text, shape *s) {
@@ -41,7 +43,8 @@ const char *parse_shape(const char *text, shape *s) {
   const int64_t *n = s->sizes;
   if (count == 6 && cs_max(n[1], n[2]) > CONVSTEP_MAX_CHANNELS)
     return "there may be at most 65536 channels";
-  const double elements = count == 6 ? (double)n[0] * (double)cs_max(n[1], n[2]) * (double)cs_max(n[3], 2) * (double)n[4] * (double)n[5]
+  const double elements = count == 6 ? (double)n[0] * (double)cs_max(n[1], n[2]) * (double)cs_max(n[3], 2) *
+                                           (double)n[4] * (double)n[5]
                                      : 3 * (double)n[0] * (double)n[1];
   return elements > (double)CONVSTEP_MAX_ELEMENTS ? "a tensor may have at most 2^40 elements" : NULL;
 }
@@ -53,7 +56,9 @@ static shape *next_shape(request *r) {
 }
 
 /* Evenly in the logarithm. */
-static int64_t draw_eightfold(uint64_t *random, int64_t low) { return (int64_t)((double)low * exp2((double)draw(random, 0, 3000) / 1000)); }
+static int64_t draw_eightfold(uint64_t *random, int64_t low) {
+  return (int64_t)((double)low * exp2((double)draw(random, 0, 3000) / 1000));
+}
 
 /* Channels come in sixteens. One width in four is any number, and the others are multiples of 8. */
 static void add_regime(request *r, uint64_t seed) {
@@ -109,7 +114,9 @@ trial trial_for(const request *r, const shape *s) {
   const int64_t *n = s->sizes;
   conv3d_case c = r->options;
   if (s->operation == CONVSTEP_CONV1D)
-    return conv1d_trial(&(conv1d_case){n[0], n[1], .x_dtype = c.dtype, .state_dtype = c.dtype, .weight_dtype = c.dtype, .state = c.x});
-  c.batch = n[0], c.in_channels = n[1], c.out_channels = n[2], c.frames = n[3], c.height = n[4], c.width = n[5];
+    return conv1d_trial(&(conv1d_case){n[0], n[1], .x_dtype = c.dtype, .state_dtype = c.dtype,
+                                       .weight_dtype = c.dtype, .state = c.x});
+  c.batch = n[0], c.in_channels = n[1], c.out_channels = n[2], c.frames = n[3], c.height = n[4],
+  c.width = n[5];
   return conv3d_trial(&c);
 }

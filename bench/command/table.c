@@ -46,7 +46,11 @@ static void print_cell(const column *c, cell value) {
   char number[64] = "-";
   if (c->format && !isnan(value.number))
     (void)snprintf(number, sizeof number, c->format, value.number);
-  printf("%*s", c->format ? c->width : c[1].name ? -c->width : 0, c->format || !value.text ? number : value.text);
+  printf("%*s",
+         c->format   ? c->width
+         : c[1].name ? -c->width
+                     : 0,
+         c->format || !value.text ? number : value.text);
 }
 
 void add_row(table *t, const cell *cells) {

@@ -5,7 +5,7 @@
 #include <stdbool.h>
 
 typedef struct column {
-  const char *name;   /* null ends the list */
+  const char *name; /* null ends the list */
   int width;
   const char *format; /* of a number; null for text */
 } column;

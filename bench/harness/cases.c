@@ -5,8 +5,8 @@
 
 static convstep_dtype or_bf16(convstep_dtype dtype) { return dtype ? dtype : CONVSTEP_BF16; }
 
-static convstep_tensor input(trial *t, convstep_dtype dtype, int rank, const int64_t *shape, layout how, data_kind kind,
-                             float deviation, uint64_t seed) {
+static convstep_tensor input(trial *t, convstep_dtype dtype, int rank, const int64_t *shape, layout how,
+                             data_kind kind, float deviation, uint64_t seed) {
   const convstep_tensor view = trial_tensor(t, dtype, rank, shape, how, false);
   fill(&view, kind, deviation, seed);
   return view;
@@ -21,7 +21,8 @@ static convstep_tensor overwrite(trial *t, convstep_tensor view) {
 trial conv3d_trial(const conv3d_case *c) {
   trial t = {.operation = CONVSTEP_CONV3D, .packed = c->packed};
   convstep_conv3d_args *a = &t.args.conv3d;
-  *a = (convstep_conv3d_args){.struct_size = sizeof *a, .history = c->history, .padding = c->padding, .math = c->math};
+  *a = (convstep_conv3d_args){
+      .struct_size = sizeof *a, .history = c->history, .padding = c->padding, .math = c->math};
   const convstep_dtype dtype = or_bf16(c->dtype);
   const int64_t output[] = {c->batch, c->out_channels, c->frames, c->height, c->width};
   int64_t frames[] = {c->batch, c->in_channels, c->frames, c->height, c->width};
@@ -33,7 +34,8 @@ trial conv3d_trial(const conv3d_case *c) {
   a->weight = input(&t, dtype, 5, (int64_t[]){c->out_channels, c->in_channels, 3, 3, 3}, c->weight, c->data,
                     1 / sqrtf(27 * (float)c->in_channels), 3);
   if (!c->no_bias)
-    a->bias = input(&t, c->fp32_bias ? CONVSTEP_F32 : dtype, 1, &c->out_channels, c->weight == FAR ? DENSE : c->weight, c->data, 0.1F, 4);
+    a->bias = input(&t, c->fp32_bias ? CONVSTEP_F32 : dtype, 1, &c->out_channels,
+                    c->weight == FAR ? DENSE : c->weight, c->data, 0.1F, 4);
   if (c->with_residual || c->residual_in_place)
     a->residual = input(&t, dtype, 5, output, c->residual, c->data, 1, 5);
   a->y = c->residual_in_place ? overwrite(&t, a->residual) : trial_tensor(&t, dtype, 5, output, c->y, true);
@@ -53,9 +55,11 @@ static int32_t *indices(trial *t, convstep_tensor *view, int64_t rows, int64_t c
 }
 
 /* Now and then, one of the values that the step must take for padding. */
-static int32_t spoil(const conv1d_case *c, uint64_t *random, int64_t good, int64_t just_below, int64_t just_above) {
+static int32_t spoil(const conv1d_case *c, uint64_t *random, int64_t good, int64_t just_below,
+                     int64_t just_above) {
   const int64_t bad[] = {just_below, just_above, INT32_MIN, INT32_MAX};
-  return (int32_t)(c->bad_indices && draw(random, 0, 5) == 0 ? bad[draw(random, 0, CS_COUNT(bad) - 1)] : good);
+  return (int32_t)(c->bad_indices && draw(random, 0, 5) == 0 ? bad[draw(random, 0, CS_COUNT(bad) - 1)]
+                                                             : good);
 }
 
 /* No slot serves twice. With bad indices, one in use is also the null slot. */
@@ -101,7 +105,8 @@ trial conv1d_trial(const conv1d_case *c) {
       .padding_output = c->keep_padding ? CONVSTEP_PADDING_OUTPUT_KEEP : CONVSTEP_PADDING_OUTPUT_ZERO};
   uint64_t random = (uint64_t)(c->rows * c->channels);
   const int64_t taps = c->taps ? c->taps : 4, columns = taps - 1 + c->extra_columns;
-  const int64_t slot_count = c->choices ? CHOICES * c->rows + SPARE_SLOTS : c->rows + (c->slots ? SPARE_SLOTS : 0);
+  const int64_t slot_count =
+      c->choices ? CHOICES * c->rows + SPARE_SLOTS : c->rows + (c->slots ? SPARE_SLOTS : 0);
   const int64_t pool[] = {slot_count, c->channels, columns};
   const int64_t tokens[] = {c->ragged ? add_token_offsets(c, &t, &random) : c->rows, c->channels, c->tokens};
   const int rank = c->tokens && !c->ragged ? 3 : 2;
@@ -109,8 +114,10 @@ trial conv1d_trial(const conv1d_case *c) {
   a->x = input(&t, or_bf16(c->x_dtype), rank, tokens, c->x, c->data, 1, 1);
   a->y = c->in_place ? overwrite(&t, a->x) : trial_tensor(&t, a->x.dtype, rank, tokens, c->x, true);
   a->state = input(&t, or_bf16(c->state_dtype), 3, pool, c->state, c->data, 1, 2);
-  a->state_out = c->in_place ? overwrite(&t, a->state) : trial_tensor(&t, a->state.dtype, 3, pool, c->state, true);
-  a->weight = input(&t, or_bf16(c->weight_dtype), 2, (int64_t[]){c->channels, taps}, c->weight, c->data, 0.5F, 3);
+  a->state_out =
+      c->in_place ? overwrite(&t, a->state) : trial_tensor(&t, a->state.dtype, 3, pool, c->state, true);
+  a->weight =
+      input(&t, or_bf16(c->weight_dtype), 2, (int64_t[]){c->channels, taps}, c->weight, c->data, 0.5F, 3);
   if (!c->no_bias)
     a->bias = input(&t, a->weight.dtype, 1, &c->channels, c->weight, c->data, 0.1F, 4);
 
@@ -119,8 +126,8 @@ trial conv1d_trial(const conv1d_case *c) {
   if (c->ring || c->speculative) {
     int32_t *values = indices(&t, c->ring ? &a->ring_positions : &a->accepted_tokens, c->rows, 0);
     for (int64_t b = 0; b < c->rows; b++)
-      values[b] = spoil(c, &random, c->ring ? draw(&random, 0, 50) : draw(&random, 1, c->extra_columns + 1), c->ring ? -1 : 0,
-                        c->extra_columns + 2);
+      values[b] = spoil(c, &random, c->ring ? draw(&random, 0, 50) : draw(&random, 1, c->extra_columns + 1),
+                        c->ring ? -1 : 0, c->extra_columns + 2);
   }
   return t;
 }

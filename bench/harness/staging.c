@@ -1,7 +1,8 @@
 #include "staging.h"
 
 convstep_context *open_context(convstep_backend backend, const char *kernel, int threads) {
-  const convstep_context_options options = {.struct_size = sizeof options, .backend = backend, .threads = threads, .kernel = kernel};
+  const convstep_context_options options = {
+      .struct_size = sizeof options, .backend = backend, .threads = threads, .kernel = kernel};
   convstep_context *context = NULL;
   const convstep_status status = convstep_context_create(&options, &context);
   if (status != CONVSTEP_ERROR_UNAVAILABLE)
@@ -21,8 +22,8 @@ convstep_kernel_info kernel_at(const convstep_context *context, int index) {
   return info;
 }
 
-convstep_status plan_step(const convstep_context *context, convstep_operation operation, const step_args *args,
-                          convstep_plan *plan) {
+convstep_status plan_step(const convstep_context *context, convstep_operation operation,
+                          const step_args *args, convstep_plan *plan) {
   plan->struct_size = sizeof *plan;
   switch (operation) {
   case CONVSTEP_CONV3D: return convstep_conv3d_plan(context, &args->conv3d, plan);
@@ -31,7 +32,8 @@ convstep_status plan_step(const convstep_context *context, convstep_operation op
   }
 }
 
-convstep_status run_step(const convstep_context *context, convstep_operation operation, const step_args *args) {
+convstep_status run_step(const convstep_context *context, convstep_operation operation,
+                         const step_args *args) {
   switch (operation) {
   case CONVSTEP_CONV3D: return convstep_conv3d_step(context, &args->conv3d);
   case CONVSTEP_CONV1D: return convstep_conv1d_step(context, &args->conv1d);

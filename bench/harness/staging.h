@@ -15,9 +15,10 @@ typedef struct staged {
   convstep_plan plan;
 } staged;
 
-convstep_status plan_step(const convstep_context *context, convstep_operation operation, const step_args *args,
-                          convstep_plan *plan);
-convstep_status run_step(const convstep_context *context, convstep_operation operation, const step_args *args);
+convstep_status plan_step(const convstep_context *context, convstep_operation operation,
+                          const step_args *args, convstep_plan *plan);
+convstep_status run_step(const convstep_context *context, convstep_operation operation,
+                         const step_args *args);
 
 /* Fails, with nothing left to release, if the context's kernel declines the trial. */
 convstep_status stage(const convstep_context *context, trial *t, staged *s);

@@ -56,7 +56,8 @@ static block map_block(size_t bytes, bool written) {
 
 void trial_free(trial *t) {
   for (const block *b = t->blocks; b < t->blocks + t->block_count; b++)
-    (void)munmap(b->data + b->bytes - whole_pages(b->bytes) - page_bytes(), whole_pages(b->bytes) + 2 * page_bytes());
+    (void)munmap(b->data + b->bytes - whole_pages(b->bytes) - page_bytes(),
+                 whole_pages(b->bytes) + 2 * page_bytes());
   t->block_count = 0;
 }
 
@@ -71,7 +72,8 @@ static int64_t set_strides(convstep_tensor *view, layout how) {
   for (int i = view->rank - 1; i >= 0; i--) {
     const int64_t size = view->shape[order[i]];
     if (i == 0 && (how == PAGED || how == FAR))
-      stride = cs_round_up(stride, 8) + (how == FAR ? cs_round_up((INT64_C(1) << 32) / cs_max(size - 1, 1), 8) : 24);
+      stride = cs_round_up(stride, 8) +
+               (how == FAR ? cs_round_up((INT64_C(1) << 32) / cs_max(size - 1, 1), 8) : 24);
     view->strides[order[i]] = stride;
     span += cs_max(size - 1, 0) * stride;
     const bool sliced = how == SLICED || how == SLICED_LAST;
@@ -80,7 +82,8 @@ static int64_t set_strides(convstep_tensor *view, layout how) {
   return span;
 }
 
-convstep_tensor trial_tensor(trial *t, convstep_dtype dtype, int rank, const int64_t *shape, layout how, bool written) {
+convstep_tensor trial_tensor(trial *t, convstep_dtype dtype, int rank, const int64_t *shape, layout how,
+                             bool written) {
   convstep_tensor view = convstep_dense(NULL, dtype, rank, shape);
   const int64_t size = cs_element_bytes(dtype), span = set_strides(&view, how) * size;
   const int64_t start = MARGIN + (how == CROPPED || how == SHIFTED ? size : 0);
@@ -99,8 +102,9 @@ int tensors_of(convstep_operation operation, step_args *args, convstep_tensor *v
   convstep_conv1d_args *d = &args->conv1d;
   convstep_tensor *const all[][MAX_TENSORS] = {
       [CONVSTEP_CONV3D] = {&v->x, &v->cache, &v->weight, &v->bias, &v->residual, &v->y, &v->cache_out},
-      [CONVSTEP_CONV1D] = {&d->x, &d->state, &d->weight, &d->bias, &d->y, &d->state_out, &d->slots, &d->read_choice,
-                           &d->write_choice, &d->token_offsets, &d->ring_positions, &d->accepted_tokens},
+      [CONVSTEP_CONV1D] = {&d->x, &d->state, &d->weight, &d->bias, &d->y, &d->state_out, &d->slots,
+                           &d->read_choice, &d->write_choice, &d->token_offsets, &d->ring_positions,
+                           &d->accepted_tokens},
       [CONVSTEP_NORM_SILU] = {&args->norm.x, &args->norm.gamma, &args->norm.y}};
   int count = 0;
   for (; count < MAX_TENSORS && all[operation][count]; count++)
@@ -109,7 +113,9 @@ int tensors_of(convstep_operation operation, step_args *args, convstep_tensor *v
 }
 
 convstep_tensor *output_of(convstep_operation operation, step_args *args) {
-  return operation == CONVSTEP_CONV3D ? &args->conv3d.y : operation == CONVSTEP_CONV1D ? &args->conv1d.y : &args->norm.y;
+  return operation == CONVSTEP_CONV3D   ? &args->conv3d.y
+         : operation == CONVSTEP_CONV1D ? &args->conv1d.y
+                                        : &args->norm.y;
 }
 
 convstep_tensor *carry_of(convstep_operation operation, step_args *args) {
@@ -184,9 +190,11 @@ void fill(const convstep_tensor *view, data_kind kind, float deviation, uint64_t
   /* In runs along the nearest dimension that is long enough to pay for finding each run. */
   int inner = view->rank - 1;
   for (int i = view->rank - 2; i >= 0; i--)
-    if (view->shape[inner] < 8 || (view->shape[i] >= 8 && llabs(view->strides[i]) < llabs(view->strides[inner])))
+    if (view->shape[inner] < 8 ||
+        (view->shape[i] >= 8 && llabs(view->strides[i]) < llabs(view->strides[inner])))
       inner = i;
-  const int64_t length = view->shape[inner], step = convstep_dense(NULL, view->dtype, view->rank, view->shape).strides[inner];
+  const int64_t length = view->shape[inner],
+                step = convstep_dense(NULL, view->dtype, view->rank, view->shape).strides[inner];
   const int64_t runs = count ? count / length : 0;
 #pragma omp parallel for if (count > 1 << 22)
   for (int64_t run = 0; run < runs; run++) {

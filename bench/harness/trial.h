@@ -86,7 +86,8 @@ trial norm_trial(const norm_case *c);
 void trial_free(trial *t);
 
 /* For making trials: a poisoned tensor that lives as long as `t`. */
-convstep_tensor trial_tensor(trial *t, convstep_dtype dtype, int rank, const int64_t *shape, layout how, bool written);
+convstep_tensor trial_tensor(trial *t, convstep_dtype dtype, int rank, const int64_t *shape, layout how,
+                             bool written);
 
 /* The values depend on the seed and on each element's index, not on the layout. */
 void fill(const convstep_tensor *view, data_kind kind, float deviation, uint64_t seed);

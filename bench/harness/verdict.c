@@ -18,13 +18,14 @@ static double multiplies(const trial *t) {
 static bool can_crop(const trial *t) {
   const convstep_conv1d_args *a = &t->args.conv1d;
   return t->operation == CONVSTEP_CONV3D ||
-         (t->operation == CONVSTEP_CONV1D && !a->slots.rank && !a->token_offsets.rank && !a->ring_positions.rank &&
-          !a->accepted_tokens.rank);
+         (t->operation == CONVSTEP_CONV1D && !a->slots.rank && !a->token_offsets.rank &&
+          !a->ring_positions.rank && !a->accepted_tokens.rank);
 }
 
 static void choose_windows(trial *t, sample *s) {
   const convstep_tensor *y = output_of(t->operation, &t->args);
-  const int64_t conv3d[] = {1, WINDOW_CHANNELS, INT64_MAX, WINDOW_SIDE, WINDOW_SIDE}, conv1d[] = {4, 1 << 16, INT64_MAX, 1, 1};
+  const int64_t conv3d[] = {1, WINDOW_CHANNELS, INT64_MAX, WINDOW_SIDE, WINDOW_SIDE},
+                conv1d[] = {4, 1 << 16, INT64_MAX, 1, 1};
   const int64_t *most = t->operation == CONVSTEP_CONV3D ? conv3d : conv1d;
   window w = {0};
   double work = multiplies(t);
@@ -33,7 +34,8 @@ static void choose_windows(trial *t, sample *s) {
     w.count[i] = s->whole ? y->shape[i] : cs_min(most[i], y->shape[i]);
     work *= (double)w.count[i];
   }
-  s->window_count = s->whole ? 1 : (int)cs_clamp((int64_t)(QUICK_MULTIPLIES / 4 / work), FEWEST_WINDOWS, MAX_WINDOWS);
+  s->window_count =
+      s->whole ? 1 : (int)cs_clamp((int64_t)(QUICK_MULTIPLIES / 4 / work), FEWEST_WINDOWS, MAX_WINDOWS);
   uint64_t random = 0;
   for (int index = 0; index < s->window_count; index++) {
     for (int i = 0; i < y->rank; i++) {
@@ -54,7 +56,8 @@ static convstep_tensor crop(convstep_tensor view, const window *w, unsigned dime
 enum { ALL = 0x1f, ROWS_AND_CHANNELS = 0x03, BATCH_AND_PIXELS = 0x19 };
 
 static convstep_tensor crop_carry(const trial *t, const sample *s, convstep_tensor carry, const window *w) {
-  return s->whole ? carry : crop(carry, w, t->operation == CONVSTEP_CONV3D ? BATCH_AND_PIXELS : ROWS_AND_CHANNELS);
+  return s->whole ? carry
+                  : crop(carry, w, t->operation == CONVSTEP_CONV3D ? BATCH_AND_PIXELS : ROWS_AND_CHANNELS);
 }
 
 static void append(sample *s, const convstep_tensor *y, const convstep_tensor *carry) {
@@ -158,7 +161,9 @@ verdict compare(const sample *got, const sample *want) {
       continue;
     difference += (a - b) * (a - b);
     size += b * b;
-    worst = fmax(worst, fabs(a - b) / (ldexp(cs_float_from_bits(cs_float_bits(want->values[i]) & 0x7f800000), -fraction_bits) + 1e-3));
+    worst = fmax(worst, fabs(a - b) / (ldexp(cs_float_from_bits(cs_float_bits(want->values[i]) & 0x7f800000),
+                                             -fraction_bits) +
+                                       1e-3));
   }
   return (verdict){difference == 0 ? 0 : sqrt(difference / size), worst,
                    memcmp(got->carry, want->carry, (size_t)want->carry_count * sizeof(uint32_t)) == 0};

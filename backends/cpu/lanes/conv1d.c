@@ -93,7 +93,8 @@ static void pad_row(const cs_conv1d *p, int64_t b, const cs_row *row, int64_t fi
 
 /* ---- Any step, for at most PART channels ---- */
 
-static void step_part(const cs_conv1d *p, const filter *filters, int64_t b, const cs_row *row, int64_t first, int count) {
+static void step_part(const cs_conv1d *p, const filter *filters, int64_t b, const cs_row *row, int64_t first,
+                      int count) {
   floats ring[CS_MAX_TAPS][PART / LANES], outputs[PART / LANES];
   int at = row->history;
   for (int tap = CS_MAX_TAPS - p->taps; tap < LAG; tap++, at = cs_next_column(p, at))
@@ -120,7 +121,8 @@ static void step_part(const cs_conv1d *p, const filter *filters, int64_t b, cons
   }
 }
 
-static void step_any(const cs_conv1d *p, filter *filters, int64_t first_row, int64_t rows, int64_t first, int count) {
+static void step_any(const cs_conv1d *p, filter *filters, int64_t first_row, int64_t rows, int64_t first,
+                     int count) {
   for (int done = 0; done < count; done += LANES)
     read_filter(p, first + done, 1, count - done, &filters[done / LANES]);
   for (int64_t b = first_row; b < first_row + rows; b++) {
@@ -170,14 +172,17 @@ typedef struct {
 } row_pointers;
 
 static row_pointers pointers_of(const cs_conv1d *p, int64_t b, int64_t slot, int64_t first) {
-  return (row_pointers){(uint16_t *)column_of(&p->x, b, first, 0).data, (uint16_t *)column_of(&p->state, slot, first, 0).data,
-                        (uint16_t *)column_of(&p->y, b, first, 0).data, (uint16_t *)column_of(&p->state_out, slot, first, 0).data};
+  return (row_pointers){(uint16_t *)column_of(&p->x, b, first, 0).data,
+                        (uint16_t *)column_of(&p->state, slot, first, 0).data,
+                        (uint16_t *)column_of(&p->y, b, first, 0).data,
+                        (uint16_t *)column_of(&p->state_out, slot, first, 0).data};
 }
 
 /* `next` is the row to prefetch: the hardware would not find a slot, or the same span one row on. */
-FORCE_INLINE void decode_row(const cs_conv1d *p, const filter *filters, row_pointers row, row_pointers next, int count,
-                             convstep_dtype dtype, bool interleaved, bool streams) {
-  const int64_t from_step = interleaved ? PAIR : p->state.inner, to_step = interleaved ? PAIR : p->state_out.inner;
+FORCE_INLINE void decode_row(const cs_conv1d *p, const filter *filters, row_pointers row, row_pointers next,
+                             int count, convstep_dtype dtype, bool interleaved, bool streams) {
+  const int64_t from_step = interleaved ? PAIR : p->state.inner,
+                to_step = interleaved ? PAIR : p->state_out.inner;
   const bool activates = p->silu;
   for (int64_t c = 0; c < count; c += PAIR, filters += 2) {
     const int64_t at = interleaved ? LAG * c : c;
@@ -192,7 +197,8 @@ FORCE_INLINE void decode_row(const cs_conv1d *p, const filter *filters, row_poin
     /* For the channels a and b of a word, an interleaved state is (a0 a1) (a2 b0) (b1 b2). */
     if (interleaved)
       split_thirds(v);
-    const words a[] = {v[0] << 16, interleaved ? v[0] : v[1] << 16, (interleaved ? v[1] : v[2]) << 16, token << 16};
+    const words a[] = {v[0] << 16, interleaved ? v[0] : v[1] << 16, (interleaved ? v[1] : v[2]) << 16,
+                       token << 16};
     const words b[] = {interleaved ? v[1] : v[0], interleaved ? v[2] << 16 : v[1], v[2], token};
     floats even[CS_MAX_TAPS], odd[CS_MAX_TAPS];
     UNROLL
@@ -216,8 +222,8 @@ FORCE_INLINE void decode_row(const cs_conv1d *p, const filter *filters, row_poin
   }
 }
 
-FORCE_INLINE void decode_as(const cs_conv1d *p, const filter *filters, row_pointers row, row_pointers next, int count,
-                            convstep_dtype dtype, bool streams) {
+FORCE_INLINE void decode_as(const cs_conv1d *p, const filter *filters, row_pointers row, row_pointers next,
+                            int count, convstep_dtype dtype, bool streams) {
   if (p->state.channel == 1)
     decode_row(p, filters, row, next, count, dtype, false, false);
   else if (streams && cs_is_aligned(row.y, sizeof(words)) && cs_is_aligned(row.state_out, sizeof(words)))
@@ -226,8 +232,8 @@ FORCE_INLINE void decode_as(const cs_conv1d *p, const filter *filters, row_point
     decode_row(p, filters, row, next, count, dtype, true, false);
 }
 
-static void step_plain(const cs_conv1d *p, filter *filters, int64_t first_row, int64_t rows, int64_t first, int count,
-                       bool streams) {
+static void step_plain(const cs_conv1d *p, filter *filters, int64_t first_row, int64_t rows, int64_t first,
+                       int count, bool streams) {
   for (int i = 0; i < count / LANES; i++)
     read_filter(p, first + (int64_t)i / 2 * PAIR + i % 2, 2, LANES, &filters[i]);
   for (int64_t b = first_row; b < first_row + rows; b++) {
@@ -249,12 +255,13 @@ static void step_plain(const cs_conv1d *p, filter *filters, int64_t first_row, i
 
 static bool has_plain_layout(const cs_conv1d *p) {
   const bool planar = p->state.channel == 1 && p->state_out.channel == 1;
-  const bool interleaved = p->state.channel == LAG && p->state.inner == 1 && p->state_out.channel == LAG && p->state_out.inner == 1;
+  const bool interleaved = p->state.channel == LAG && p->state.inner == 1 && p->state_out.channel == LAG &&
+                           p->state_out.inner == 1;
   return p->x.channel == 1 && p->y.channel == 1 && (planar || interleaved);
 }
 
-void NAMED(cs_conv1d)(const cs_conv1d *p, int64_t first_row, int64_t rows, int64_t first_channel, int channels,
-                      bool streams) {
+void NAMED(cs_conv1d)(const cs_conv1d *p, int64_t first_row, int64_t rows, int64_t first_channel,
+                      int channels, bool streams) {
   filter filters[CS_CONV1D_SPAN / LANES];
   const int fused = cs_is_plain_decode(p) && has_plain_layout(p) ? channels / PAIR * PAIR : 0;
   if (fused > 0)

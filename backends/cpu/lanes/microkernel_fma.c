@@ -8,8 +8,8 @@ enum {
   CHANNELS = LANES == 16 ? 32 : 16,
 };
 
-FORCE_INLINE void multiply_tile(float *sums, int64_t pixels, const float *patch, const int32_t *offsets, int steps,
-                                const float *weights) {
+FORCE_INLINE void multiply_tile(float *sums, int64_t pixels, const float *patch, const int32_t *offsets,
+                                int steps, const float *weights) {
   floats held[PIXELS][VECTORS];
   UNROLL
   for (int64_t i = 0; i < pixels * VECTORS; i++)
@@ -44,9 +44,13 @@ static void multiply(float *sums, int pixels, const uint32_t *patch, const int32
     for (; p + PIXELS <= pixels; p += PIXELS)
       multiply_tile(sums + p * CHANNELS + n, PIXELS, inputs + p * CS_BLOCK_WORDS, offsets, steps, filters);
     if (p < pixels)
-      multiply_tile(sums + p * CHANNELS + n, PIXELS / 2, inputs + p * CS_BLOCK_WORDS, offsets, steps, filters);
+      multiply_tile(sums + p * CHANNELS + n, PIXELS / 2, inputs + p * CS_BLOCK_WORDS, offsets, steps,
+                    filters);
   }
 }
 
-const cs_microkernel NAMED(cs_fma) = {
-    .channels = CHANNELS, .pixel_granule = PIXELS / 2, .word_channels = 1, .macs_per_cycle = 2 * LANES, .multiply = multiply};
+const cs_microkernel NAMED(cs_fma) = {.channels = CHANNELS,
+                                      .pixel_granule = PIXELS / 2,
+                                      .word_channels = 1,
+                                      .macs_per_cycle = 2 * LANES,
+                                      .multiply = multiply};

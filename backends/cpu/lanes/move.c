@@ -28,7 +28,8 @@ FORCE_INLINE void transpose_square(uint16_t *to, int64_t to_step, const uint16_t
 
 /* The last square of each side overlaps the one before it, so there are no remainders. */
 static void transpose(cs_matrix to, cs_matrix from, int pixels, int channels) {
-  const int64_t to_step = to.channel == 1 ? to.pixel : to.channel, from_step = to.channel == 1 ? from.channel : from.pixel;
+  const int64_t to_step = to.channel == 1 ? to.pixel : to.channel,
+                from_step = to.channel == 1 ? from.channel : from.pixel;
   for (int c = 0; c < channels; c += SIDE)
     for (int p = 0; p < pixels; p += SIDE) {
       const int64_t channel = cs_min(c, channels - SIDE), pixel = cs_min(p, pixels - SIDE);
@@ -37,7 +38,8 @@ static void transpose(cs_matrix to, cs_matrix from, int pixels, int channels) {
     }
 }
 
-static void copy_runs(uint16_t *to, int64_t to_step, const uint16_t *from, int64_t from_step, int runs, int length) {
+static void copy_runs(uint16_t *to, int64_t to_step, const uint16_t *from, int64_t from_step, int runs,
+                      int length) {
   for (int i = 0; i < runs; i++, to += to_step, from += from_step) {
     if (length == 16) /* a block or a panel, which a call would take longer to start than to copy */
       memcpy(to, from, 16 * sizeof *to);
@@ -67,12 +69,15 @@ void NAMED(cs_widen)(float *to, const uint16_t *from, convstep_dtype dtype, int 
     store(to + i, (words)widen(load_halves(from + i), dtype));
 }
 
-void NAMED(cs_narrow)(uint16_t *to, const float *from, const uint16_t *addend, convstep_dtype dtype, int count) {
+void NAMED(cs_narrow)(uint16_t *to, const float *from, const uint16_t *addend, convstep_dtype dtype,
+                      int count) {
   for (int i = 0; i < count; i += LANES) {
-    const floats sum = addend ? load_floats(from + i) + widen(load_halves(addend + i), dtype) : load_floats(from + i);
+    const floats sum =
+        addend ? load_floats(from + i) + widen(load_halves(addend + i), dtype) : load_floats(from + i);
     store_halves(to + i, narrow(sum, dtype));
   }
 }
 
-const cs_lanes NAMED(cs_lanes) = {&NAMED(cs_fma),     NAMED(cs_copy),       NAMED(cs_widen),  NAMED(cs_narrow),
-                                  NAMED(cs_to_cells), NAMED(cs_from_cells), NAMED(cs_conv1d), NAMED(cs_norm_silu)};
+const cs_lanes NAMED(cs_lanes) = {&NAMED(cs_fma),   NAMED(cs_copy),     NAMED(cs_widen),
+                                  NAMED(cs_narrow), NAMED(cs_to_cells), NAMED(cs_from_cells),
+                                  NAMED(cs_conv1d), NAMED(cs_norm_silu)};

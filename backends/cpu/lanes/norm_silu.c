@@ -44,7 +44,8 @@ void NAMED(cs_norm_silu)(const cs_norm *p, cs_box first, int pixels) {
       for (int lane = 0; lane < cs_min(LANES, count - c); lane++)
         gains[lane] = cs_load(p->gamma, p->gamma_dtype, (channel + c + lane) * p->gamma_stride);
       for (int i = 0; i < pixels; i++)
-        store_halves(part[i] + c, narrow(silu(widen(load_halves(part[i] + c), p->dtype) * scales[i] * gains), p->dtype));
+        store_halves(part[i] + c,
+                     narrow(silu(widen(load_halves(part[i] + c), p->dtype) * scales[i] * gains), p->dtype));
     }
     NAMED(cs_copy)(cs_row_at(&p->y, first, channel), (cs_matrix){part[0], PART, 1}, pixels, count);
   }

@@ -65,7 +65,9 @@ FORCE_INLINE words load(const void *from) {
 
 FORCE_INLINE floats load_floats(const float *from) { return (floats)load(from); }
 FORCE_INLINE void store(void *to, words value) { memcpy(to, &value, sizeof value); }
-FORCE_INLINE words choose(ints mask, words yes, words no) { return ((words)mask & yes) | (~(words)mask & no); }
+FORCE_INLINE words choose(ints mask, words yes, words no) {
+  return ((words)mask & yes) | (~(words)mask & no);
+}
 
 FORCE_INLINE floats multiply_add(floats a, floats b, floats c) {
 #if LANES > 4
@@ -81,7 +83,8 @@ FORCE_INLINE floats clamp(floats value, float low, float high) {
 #ifdef X86
   return X86(min_ps)(X86(max_ps)(value, splat(low)), splat(high));
 #else
-  return (floats)choose(value < low, (words)splat(low), choose(value > high, (words)splat(high), (words)value));
+  return (floats)choose(value < low, (words)splat(low),
+                        choose(value > high, (words)splat(high), (words)value));
 #endif
 }
 
@@ -126,7 +129,8 @@ FORCE_INLINE floats widen(words upper, convstep_dtype dtype) {
   if (dtype == CONVSTEP_BF16)
     return (floats)(upper & 0xffff0000);
   const ints magnitude = (ints)(upper >> 16 & 0x7fff);
-  const words normal = ((words)magnitude << 13) + choose(magnitude < 0x7c00, splat_word(112 << 23), splat_word(224 << 23));
+  const words normal =
+      ((words)magnitude << 13) + choose(magnitude < 0x7c00, splat_word(112 << 23), splat_word(224 << 23));
   const floats small = __builtin_convertvector(magnitude, floats) * 0x1p-24F;
   return (floats)((upper & 0x80000000) | choose(magnitude < 0x400, (words)small, normal));
 }
@@ -140,7 +144,8 @@ FORCE_INLINE words narrow(floats value, convstep_dtype dtype) {
   const words small = (words)((floats)magnitude + 0.5F) - (words)splat(0.5F);
   const words normal = (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
   return (bits & 0x80000000) |
-         choose((ints)magnitude >= 0x47800000, large, choose((ints)magnitude < 0x38800000, small, normal)) << 16;
+         choose((ints)magnitude >= 0x47800000, large, choose((ints)magnitude < 0x38800000, small, normal))
+             << 16;
 }
 
 /* e^-z = 2^n 2^f, with n whole and 2^f from its Taylor series. At n = 128 that is infinite, and the result
@@ -161,13 +166,14 @@ FORCE_INLINE floats silu(floats z) {
 extern const cs_microkernel NAMED(cs_fma);
 void NAMED(cs_copy)(cs_matrix to, cs_matrix from, int pixels, int channels);
 void NAMED(cs_widen)(float *to, const uint16_t *from, convstep_dtype dtype, int count);
-void NAMED(cs_narrow)(uint16_t *to, const float *from, const uint16_t *addend, convstep_dtype dtype, int count);
-void NAMED(cs_to_cells)(uint32_t *cells, int64_t point_step, const uint32_t *patch, int64_t row_step, int count,
-                        int word_channels);
+void NAMED(cs_narrow)(uint16_t *to, const float *from, const uint16_t *addend, convstep_dtype dtype,
+                      int count);
+void NAMED(cs_to_cells)(uint32_t *cells, int64_t point_step, const uint32_t *patch, int64_t row_step,
+                        int count, int word_channels);
 void NAMED(cs_from_cells)(float *sums, int64_t row_step, const float *products, int64_t point_step, int count,
                           int channels);
-void NAMED(cs_conv1d)(const cs_conv1d *p, int64_t first_row, int64_t rows, int64_t first_channel, int channels,
-                      bool streams);
+void NAMED(cs_conv1d)(const cs_conv1d *p, int64_t first_row, int64_t rows, int64_t first_channel,
+                      int channels, bool streams);
 void NAMED(cs_norm_silu)(const cs_norm *p, cs_box first, int pixels);
 
 #endif

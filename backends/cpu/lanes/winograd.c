@@ -18,7 +18,8 @@ FORCE_INLINE void transform_cell(floats points[16], const uint32_t *patch, int64
   UNROLL
   for (int64_t i = 0; i < 16; i++) {
     const words value = load(patch + i / 4 * row_step + i % 4 * CS_BLOCK_WORDS);
-    points[i] = which == WHOLE_WORDS ? (floats)value : widen(which == LOW_HALVES ? value << 16 : value, CONVSTEP_BF16);
+    points[i] = which == WHOLE_WORDS ? (floats)value
+                                     : widen(which == LOW_HALVES ? value << 16 : value, CONVSTEP_BF16);
   }
   UNROLL
   for (int64_t row = 0; row < 4; row++)
@@ -28,8 +29,8 @@ FORCE_INLINE void transform_cell(floats points[16], const uint32_t *patch, int64
     to_points(points + column, 4);
 }
 
-void NAMED(cs_to_cells)(uint32_t *cells, int64_t point_step, const uint32_t *patch, int64_t row_step, int count,
-                        int word_channels) {
+void NAMED(cs_to_cells)(uint32_t *cells, int64_t point_step, const uint32_t *patch, int64_t row_step,
+                        int count, int word_channels) {
   for (int64_t cell = 0; cell < count; cell++)
     for (int word = 0; word < CS_BLOCK_WORDS; word += LANES) {
       const uint32_t *from = patch + 2 * cell * CS_BLOCK_WORDS + word;
@@ -46,7 +47,8 @@ void NAMED(cs_to_cells)(uint32_t *cells, int64_t point_step, const uint32_t *pat
       transform_cell(high, from, row_step, HIGH_HALVES);
       UNROLL
       for (int point = 0; point < 16; point++)
-        store(to + point * point_step, join(narrow(low[point], CONVSTEP_BF16), narrow(high[point], CONVSTEP_BF16)));
+        store(to + point * point_step,
+              join(narrow(low[point], CONVSTEP_BF16), narrow(high[point], CONVSTEP_BF16)));
     }
 }
 

@@ -11,8 +11,9 @@ namespace convstep {
 template <class Tile, bool Planar> struct Piece {
   static constexpr bool kWeightsFirst = Tile::kWeightsFirst;
   static constexpr int kChannels = Tile::kShape.piece_channels, kRows = Tile::kShape.piece_rows;
-  static constexpr int kColumns = Planar ? (Tile::kShape.piece_columns + 7) / 8 * 8 : Tile::kShape.piece_columns;
-  static constexpr int kElements = kChannels * kRows * kColumns, kQuads = kElements / 8 / kWarp;
+  static constexpr int kColumns =
+      Planar ? (Tile::kShape.piece_columns + 7) / 8 * 8 : Tile::kShape.piece_columns;
+  static constexpr int kQuads = kChannels * kRows * kColumns / 8 / kWarp;
   // The three dimensions, innermost first:
   //                weights first              pixels first
   //   planar       column, row, channel       column, channel, row
@@ -20,26 +21,24 @@ template <class Tile, bool Planar> struct Piece {
   static constexpr int kInner = Planar ? kColumns : kChannels;
   static constexpr int kMiddle = kWeightsFirst ? kRows : Planar ? kChannels : kColumns;
 
-  struct Place {
-    int channel, row, column;
-  };
+  template <class T> struct Ordered { T inner, middle, outer; };
+
+  template <class T> static CS_DEVICE Ordered<T> in_order(T channel, T row, T column) {
+    const T other = Planar ? channel : column;
+    return {Planar ? column : channel, kWeightsFirst ? row : other, kWeightsFirst ? other : row};
+  }
 
   static CS_DEVICE Corner corner(const Origin &o) {
-    const int inner = Planar ? o.column : o.channel, other = Planar ? o.channel : o.column;
-    return {inner, kWeightsFirst ? o.row : other, kWeightsFirst ? other : o.row, o.frame, o.batch};
+    const auto [inner, middle, outer] = in_order(o.channel, o.row, o.column);
+    return {inner, middle, outer, o.frame, o.batch};
   }
 
-  static CS_DEVICE Place place_of(int element) {
-    const int inner = element % kInner, middle = element / kInner % kMiddle, outer = element / kInner / kMiddle;
-    const int row = kWeightsFirst ? middle : outer, other = kWeightsFirst ? outer : middle;
-    return {Planar ? other : inner, row, Planar ? inner : other};
+  static CS_DEVICE uint32_t offset_of(Ordered<int> at) {
+    return swizzled<kInner * 2>(((at.outer * kMiddle + at.middle) * kInner + at.inner) * 2);
   }
-
-  static CS_DEVICE uint32_t offset_of(int element) { return swizzled<kInner * 2>(element * 2); }
 
   static CS_DEVICE uint32_t offset_of(int channel, int row, int column) {
-    const Corner c = corner({0, 0, row, column, channel});
-    return offset_of((c.at[2] * kMiddle + c.at[1]) * kInner + c.at[0]);
+    return offset_of(in_order(channel, row, column));
   }
 
   // With weights first a thread holds whole runs along W, which need no matrix instruction.
@@ -85,14 +84,14 @@ public:
   CS_DEVICE void prefetch(const Origin &tile) {
     bias = load_bias(tile, 0);
     if (p.residual.mapped && lane_index() == 0) {
-    fetch_residual(tile, 0);
-    for (int piece = kBuffers; piece < kPieces; piece++)
-      prefetch_box(p.residual.map, corner(p.residual, tile, piece));
+      fetch_residual(tile, 0);
+      for (int piece = kBuffers; piece < kPieces; piece++)
+        prefetch_box(p.residual.map, corner(p.residual, tile, piece));
     }
     __syncwarp();
   }
 
-CS_DEVICE void write(float (&sums)[Tile::kSums], const Origin &tile) {
+  CS_DEVICE void write(float (&sums)[Tile::kSums], const Origin &tile) {
     CS_UNROLL
     for (int piece = 0; piece < kPieces; piece++) {
       add_bias(sums, piece);
@@ -109,7 +108,8 @@ CS_DEVICE void write(float (&sums)[Tile::kSums], const Origin &tile) {
 
 private:
   static constexpr int kPieces = Tile::kShape.pieces, kBuffers = Tile::kShape.buffers;
-  static constexpr int kPieceChannels = Tile::kShape.piece_channels, kPieceColumns = Tile::kShape.piece_columns;
+  static constexpr int kPieceChannels = Tile::kShape.piece_channels,
+                       kPieceColumns = Tile::kShape.piece_columns;
   static constexpr int kBufferBytes = Tile::kShape.piece_bytes;
 
   const Params &p;
@@ -135,7 +135,8 @@ private:
     CS_UNROLL
     for (int i = 0; i < CS_COUNT(values); i++)
       values[i] = __shfl_sync(kAllLanes, by_lane,
-                              Tile::kWeightsFirst ? 8 * i + lane_index() / 4 : i / 2 * 8 + lane_index() % 4 * 2 + i % 2);
+                              Tile::kWeightsFirst ? 8 * i + lane_index() / 4
+                                                  : i / 2 * 8 + lane_index() % 4 * 2 + i % 2);
     CS_UNROLL
     for (int i = 0; i < 8 * Layout::kQuads; i++)
       sums[Layout::sum_index(piece, i / 8, i % 8)] +=
@@ -170,7 +171,8 @@ private:
   CS_DEVICE void fetch_residual(const Origin &tile, int first) const {
     const int count = min(kBuffers, kPieces - first);
     wait_for_stores<0>();
-    shared.residual(warp).arrive_expecting(count * kPieceChannels * Piece<Tile, false>::kRows * kPieceColumns * 2);
+    shared.residual(warp).arrive_expecting(count * kPieceChannels * Piece<Tile, false>::kRows *
+                                           kPieceColumns * 2);
     for (int piece = first; piece < first + count; piece++)
       load_box(buffer(piece), p.residual.map, corner(p.residual, tile, piece), shared.residual(warp));
   }
@@ -191,28 +193,52 @@ private:
     __syncwarp();
   }
 
-  // For tensors that the copy engine cannot describe: move(address in the buffer, element of the tensor).
-  template <class Layout, class Move>
-  CS_DEVICE void each_element(const cs_volume &volume, const Origin &tile, int piece, Move move) const {
+  // Between a piece's buffer and a tensor that the copy engine cannot describe, eight lines at a time.
+  template <class Layout, bool Inward>
+  CS_DEVICE void move_elements(const cs_volume &volume, const Origin &tile, int piece) const {
     const Origin o = origin_of(tile, piece);
-    const int channels = o.batch < p.conv.size.batch ? p.conv.out_channels - o.channel : 0;
-    const int rows = p.conv.size.row - o.row, columns = min(static_cast<int>(p.conv.size.column) - o.column, kPieceColumns);
-    uint16_t *first = cs_at(&volume, o.batch, o.channel, o.frame, o.row, o.column);
-#pragma unroll 4
-    for (int i = 0; i < Layout::kElements / kWarp; i++) {
-      const int element = i * kWarp + lane_index();
-      const auto [channel, row, column] = Layout::place_of(element);
-      if (channel < channels && row < rows && column < columns)
-        move(buffer(piece) + Layout::offset_of(element), first[cs_offset(&volume, 0, channel, 0, row, column)]);
+    const cs_conv3d &c = p.conv;
+    const auto size = Layout::in_order(
+        o.batch < c.size.batch ? min(static_cast<int>(c.out_channels) - o.channel, kPieceChannels) : 0,
+        min(static_cast<int>(c.size.row) - o.row, Layout::kRows),
+        min(static_cast<int>(c.size.column) - o.column, kPieceColumns));
+    const auto stride = Layout::in_order(volume.channel, volume.row, volume.column);
+    constexpr int kLineLanes = Layout::kInner > 16 ? kWarp : 16, kLines = kWarp / kLineLanes,
+                  kBatch = 8 / kLines;
+    const int inner = lane_index() % kLineLanes, first_line = lane_index() / kLineLanes;
+    uint16_t *start = cs_at(&volume, o.batch, o.channel, o.frame, o.row, o.column) + inner * stride.inner;
+#pragma unroll 1
+    for (int outer = 0; outer < size.outer; outer++, start += stride.outer) {
+      uint16_t *element = start + first_line * stride.middle;
+#pragma unroll 1
+      for (int first = 0; first < size.middle; first += kBatch * kLines) {
+        const auto in_batch = [&](int i) {
+          return inner < size.inner && first + i * kLines + first_line < size.middle;
+        };
+        const auto address = [&](int i) {
+          return buffer(piece) + Layout::offset_of({inner, first + i * kLines + first_line, outer});
+        };
+        uint16_t values[kBatch];
+        CS_UNROLL
+        for (int i = 0; i < kBatch; i++)
+          if (in_batch(i))
+            values[i] = Inward ? element[i * kLines * stride.middle] : load_shared_element(address(i));
+        CS_UNROLL
+        for (int i = 0; i < kBatch; i++)
+          if (Inward && in_batch(i))
+            store_shared_element(address(i), values[i]);
+          else if (in_batch(i))
+            element[i * kLines * stride.middle] = values[i];
+        element += kBatch * kLines * stride.middle;
+        __syncwarp();
+      }
     }
-    __syncwarp();
   }
 
   template <class Layout>
   CS_DEVICE void add_residual(Layout, float (&sums)[Tile::kSums], const Origin &tile, int piece) const {
     if (!p.residual.mapped)
-      each_element<Layout>(p.conv.residual, tile, piece,
-                           [](uint32_t to, uint16_t element) { store_shared_element(to, element); });
+      move_elements<Layout, true>(p.conv.residual, tile, piece);
     CS_UNROLL
     for (int quad = 0; quad < Layout::kQuads; quad++) {
       const Quad residual = Layout::load(buffer(piece), quad);
@@ -238,11 +264,10 @@ private:
     fence_async_proxy();
     __syncwarp();
     if (!p.y.mapped)
-      each_element<Layout>(p.conv.y, tile, piece,
-                           [](uint32_t from, uint16_t &element) { element = load_shared_element(from); });
+      move_elements<Layout, false>(p.conv.y, tile, piece);
     else if (lane_index() == 0)
       store_box(buffer(piece), p.y.map, Layout::corner(origin_of(tile, piece)));
-__syncwarp();
+    __syncwarp();
   }
 };
 

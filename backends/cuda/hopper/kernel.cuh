@@ -27,47 +27,59 @@ public:
 
   CS_DEVICE void run() {
     Schedule<Tile> schedule(p);
-    for (Work work; schedule.next(work);) {
+    Work work, next;
+    for (bool more = schedule.next(next); more;) {
+      work = next;
+      // While the last products are in flight, so that the next tile starts right after this one's epilogue.
+      const auto look_ahead = [&] { more = schedule.next(next); };
       if (work.resumes)
         resume();
-      if constexpr (Tile::kPairs) {
-        run_pair(work);
-      } else {
-        int rest = work.begin;
-        multiply({split_off(rest, p.schedule.chunks), work.end - work.begin, 1}, work.resumes, work.origin, !work.parks);
-        if (!work.parks)
-          epilogue.write(sums, work.origin);
-      }
+      if constexpr (Tile::kPairs)
+        run_pair(work, look_ahead);
+      else
+        run_direct(work, look_ahead);
       if (work.parks)
         park();
     }
+    announce_parking();
     epilogue.finish();
   }
 
 private:
-  static constexpr int kSums = Tile::kSums, kStashed = Tile::kPairs ? kSums / 2 : 0;
+  static constexpr int kSums = Tile::kProducts, kStashed = Tile::kPairs ? kSums / 2 : 0;
   static_assert(kSums + kStashed <= CS_PARKED_WORDS);
 
   const Params &p;
   Ring weights, patches;
   Epilogue<Tile, Type> epilogue;
   const int warp;
-  float sums[kSums]; // a tile's first product overwrites them
+  float sums[kSums];            // a tile's first product overwrites them
   uint32_t stash[kStashed + 1]; // a pair's other accumulator, in bf16
 
+  bool has_parked = false;
+
   // The three taps of a filter row, as one group of products.
-  template <int Halves> CS_DEVICE void issue(const Operand &filters, const Operand &pixels, int row_tap, bool adds) {
+  template <int Halves>
+  CS_DEVICE void issue(const Operand &filters, const Operand &pixels, int row_tap, bool adds) {
     const typename Tile::Patch order = Tile::patch(0, p.line_pixels);
     begin_products();
-    CS_UNROLL
-    for (int i = 0; i < 3 * Halves; i++) {
-      const int half = i / 3, column_tap = i % 3;
+    if constexpr (Tile::kThin) {
       CS_UNROLL
-      for (int block = 0; block < Tile::kBlocks; block++) {
+      for (int i = 0; i < Halves * (Tile::kBlocks + 1); i++) {
+        const int half = i / (Tile::kBlocks + 1), block = i % (Tile::kBlocks + 1);
+        wgmma<Type, 3 * Tile::kWidth>(sums + block * 3 * Tile::kWidth / 2,
+                                      pixels.at(row_tap * order.row_step + 8 * block, half),
+                                      filters.at(0, half), adds || half > 0);
+      }
+    } else {
+      CS_UNROLL
+      for (int i = 0; i < 3 * Halves * Tile::kBlocks; i++) {
+        const int half = i / Tile::kBlocks / 3, column_tap = i / Tile::kBlocks % 3, block = i % Tile::kBlocks;
         const uint64_t w = filters.at(column_tap * Tile::kChannels, half);
-        const uint64_t x = pixels.at(row_tap * order.row_step + (column_tap + 8 * block) * order.column_step, half);
+        const uint64_t x =
+            pixels.at(row_tap * order.row_step + (column_tap + 8 * block) * order.column_step, half);
         wgmma<Type, Tile::kWidth>(sums + block * Tile::kWidth / 2, Tile::kWeightsFirst ? w : x,
-                                  Tile::kWeightsFirst ? x : w, adds || i > 0);
+                                  Tile::kWeightsFirst ? x : w, adds || i >= Tile::kBlocks);
       }
     }
     commit_products();
@@ -79,17 +91,18 @@ private:
     patch_read.arrive_if(patch_too && lane_index() == 0);
   }
 
-// The main loop. One filter row's products stay in flight, so each slot is released a row late.
-  CS_DEVICE void multiply(Chunks chunks, bool continues, const Origin &output, bool completes) {
+  // The main loop. One filter row's products stay in flight, so each slot is released a row late.
+  template <class Hook> CS_DEVICE void multiply(Chunks chunks, bool continues, Hook before_last_step) {
     const typename Tile::Patch order = Tile::patch(0, p.line_pixels);
     const int group = warp / 4;
-    const int first_pixel = Tile::group_row(group) * order.row_step + Tile::group_column(group) * order.column_step;
+    const int first_pixel =
+        Tile::group_row(group) * order.row_step + Tile::group_column(group) * order.column_step;
     Barrier weights_read = {}, patch_read = {};
     pin(sums);
-bool first = true;
+    bool first = true;
     do {
-      if (completes && chunks.left == 1)
-        epilogue.prefetch(output);
+      if (chunks.left == 1)
+        before_last_step();
       const bool both_halves = halves_of(p, chunks.next) == 2;
       patches.wait_full();
       const Operand pixels(patches.data() + first_pixel * CS_CHUNK_BYTES,
@@ -111,23 +124,64 @@ bool first = true;
       }
       patch_read = patches.empty();
       patches.advance();
-      chunks.next = !Tile::kPairs && chunks.next + 1 == p.schedule.chunks.value ? 0 : chunks.next + chunks.direction;
+      chunks.next =
+          !Tile::kPairs && chunks.next + 1 == p.schedule.chunks.value ? 0 : chunks.next + chunks.direction;
       first = false;
+      announce_parking();
     } while (--chunks.left > 0);
     wait_for_products<0>();
     pin(sums);
     release(weights_read, patch_read, true);
   }
 
+  template <class Hook> CS_DEVICE void run_direct(const Work &work, Hook look_ahead) {
+    int pass = work.begin;
+    multiply({split_off(pass, p.schedule.chunks), work.end - work.begin, 1}, work.resumes, [&] {
+      look_ahead();
+      if (!work.parks)
+        epilogue.prefetch(work.origin);
+    });
+    if (work.parks)
+      return;
+    if constexpr (Tile::kThin) {
+      float outputs[Tile::kSums];
+      add_column_taps(outputs);
+      epilogue.write(outputs, work.origin);
+    } else {
+      epilogue.write(sums, work.origin);
+    }
+  }
+
+  // An output takes tap k's product from k columns on: 4k lanes up, or in the next block's first lanes.
+  CS_DEVICE void add_column_taps(float (&outputs)[Tile::kSums]) const {
+    constexpr int kEach = Tile::kWidth / 2;
+    CS_UNROLL
+    for (int i = 0; i < Tile::kSums; i++) {
+      const int first = i / kEach * 3 * kEach + i % kEach;
+      outputs[i] = sums[first];
+      CS_UNROLL
+      for (int tap = 1; tap < 3; tap++) {
+        const float offered =
+            lane_index() < 4 * tap ? sums[first + (3 + tap) * kEach] : sums[first + tap * kEach];
+        outputs[i] += __shfl_sync(kAllLanes, offered, lane_index() + 4 * tap);
+      }
+    }
+  }
+
   // See Pass. The sums become m1, then m2, y0 and y1, while the stash holds m1 and then m1 - m2.
-  CS_DEVICE void run_pair(const Work &work) {
+  template <class Hook> CS_DEVICE void run_pair(const Work &work, Hook look_ahead) {
     const int all = p.schedule.chunks.value;
 #pragma unroll 1
     for (int pass = quotient(work.begin, p.schedule.chunks); pass * all < work.end; pass++) {
       const bool completes = (pass + 1) * all <= work.end;
       Origin output = work.origin;
       output.frame += pass == 3;
-      multiply(Chunks::of<true>(p, work, pass), pass >= 2 || pass * all < work.begin, output, completes && pass >= 2);
+      multiply(Chunks::of<true>(p, work, pass), pass >= 2 || pass * all < work.begin, [&] {
+        if ((pass + 1) * all >= work.end)
+          look_ahead();
+        if (completes && pass >= 2)
+          epilogue.prefetch(output);
+      });
       if (!completes)
         return;
       if (pass >= 2)
@@ -156,10 +210,11 @@ bool first = true;
   }
 
   CS_DEVICE uint4 *parked(int block) const {
-    return static_cast<uint4 *>(p.parked) + (block * CS_MATH_WARPS + warp) * (CS_PARKED_WORDS / 4) * kWarp + lane_index();
+    return static_cast<uint4 *>(p.parked) + (block * CS_MATH_WARPS + warp) * (CS_PARKED_WORDS / 4) * kWarp +
+           lane_index();
   }
 
-  CS_DEVICE void park() const {
+  CS_DEVICE void park() {
     uint4 *to = parked(blockIdx.x);
     CS_UNROLL
     for (int i = 0; i < kSums; i += 4, to += kWarp)
@@ -167,10 +222,18 @@ bool first = true;
     CS_UNROLL
     for (int i = 0; i < kStashed; i += 4, to += kWarp)
       __stcg(to, make_uint4(stash[i], stash[i + 1], stash[i + 2], stash[i + 3]));
+    has_parked = true;
+  }
+
+  // A step later, when waiting for the parked sums to reach L2 no longer idles the tensor cores.
+  CS_DEVICE void announce_parking() {
+    if (!has_parked)
+      return;
     __syncwarp();
     if (lane_index() == 0)
       raise_flag(p.flags + blockIdx.x * CS_MATH_WARPS + warp);
- __syncwarp();
+    __syncwarp();
+    has_parked = false;
   }
 
   // Lowers the flag again, for a launch that follows on the same workspace.
@@ -178,8 +241,9 @@ bool first = true;
     const int block = blockIdx.x - p.schedule.cluster_size;
     unsigned *flag = p.flags + block * CS_MATH_WARPS + warp;
     const uint4 *from = parked(block);
+    announce_parking();
     wait_for_flag(flag);
-__syncwarp();
+    __syncwarp();
     CS_UNROLL
     for (int i = 0; i < kSums; i += 4, from += kWarp) {
       const float4 v = __ldcg(reinterpret_cast<const float4 *>(from));
@@ -193,7 +257,7 @@ __syncwarp();
     __syncwarp();
     if (lane_index() == 0)
       *flag = 0;
- __syncwarp();
+    __syncwarp();
   }
 };
 
@@ -216,7 +280,9 @@ __global__ __launch_bounds__(kBlockThreads, 1) void conv3d_hopper(const __grid_c
   }
   __syncthreads();
   sync_cluster();
-  wait_for_earlier_kernels();
+  const bool loads_pixels = warp >= CS_MATH_WARPS && warp < CS_MATH_WARPS + kGatheringWarps;
+  if (!loads_pixels || !p.follows_preparation)
+    wait_for_earlier_kernels();
 
   // 168 registers a thread at launch; the loading warpgroup gives up what the sums need.
   constexpr int kMathRegisters = Tile::kSums > 128 || Tile::kPairs ? 224 : 208;
@@ -246,8 +312,9 @@ template <class Type, int Channels, int Rows, int Columns, bool Pairs>
 void launch_if_tile(const cs_tile &tile, const Params &p, cs_queue queue, cudaError_t &result) {
   const cs_schedule &s = p.schedule;
   if (tile.channels == Channels && tile.rows == Rows && tile.columns == Columns)
-    result = launch(conv3d_hopper<Tile<Channels, Rows, Columns, Pairs>, Type>, p,
-                    {s.clusters.value * s.cluster_size, kBlockThreads, p.shared_bytes, s.cluster_size}, queue);
+    result =
+        launch(conv3d_hopper<Tile<Channels, Rows, Columns, Pairs>, Type>, p,
+               {s.clusters.value * s.cluster_size, kBlockThreads, p.shared_bytes, s.cluster_size}, queue);
 }
 
 // Each of the three families has a source file of its own, so that they compile side by side.

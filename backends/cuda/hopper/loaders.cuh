@@ -33,22 +33,27 @@ template <class Tile> CS_DEVICE void stream_weights(const Params &p, Shared shar
 // Channels-last: 32 bytes a pixel, in the patch's order. For a pair of frames a slot holds two.
 template <class Tile> struct Box {
   using Patch = typename Tile::Patch;
-  static constexpr int kLineBytes = cs_box_columns(Tile::kShape) * 2, kRowBytes = CS_BOX_CHANNELS * kLineBytes;
+  static constexpr int kLineBytes = cs_box_columns(Tile::kShape) * 2,
+                       kRowBytes = CS_BOX_CHANNELS * kLineBytes;
   static constexpr int kPixelBytes = CS_BOX_CHANNELS * 2;
   // Direct tiles use channels-last boxes only beside planar ones, whose patches have a spare row.
-  static constexpr int kPixels = Patch::kPixels + (Tile::kWeightsFirst && !Tile::kPairs ? Patch::kColumns : 0);
+  static constexpr int kPixels =
+      Patch::kPixels + (Tile::kWeightsFirst && !Tile::kPairs ? Patch::kColumns : 0);
 
-  static constexpr CS_DEVICE int bytes(bool planar) { return planar ? Patch::kRows * kRowBytes : kPixels * kPixelBytes; }
+  static constexpr CS_DEVICE int bytes(bool planar) {
+    return planar ? Patch::kRows * kRowBytes : kPixels * kPixelBytes;
+  }
   static constexpr CS_DEVICE int second(bool planar) { return (bytes(planar) + 511) / 512 * 512; }
 
   static CS_DEVICE bool is_planar(const Params &p, cs_frame frame) {
     return Tile::kTakesPlanar && p.source_layouts[frame.source] == CS_PLANAR;
   }
 
-  static CS_DEVICE void fetch(const Params &p, uint32_t to, const Origin &o, cs_frame frame, bool planar, int channel,
-                              Barrier done) {
-    const Corner corner = planar ? Corner{o.column - CS_BOX_MARGIN, channel, o.row - 1, frame.index, o.batch}
-                                 : Tile::channels_last(o.batch, channel, frame.index, o.row - 1, o.column - 1);
+  static CS_DEVICE void fetch(const Params &p, uint32_t to, const Origin &o, cs_frame frame, bool planar,
+                              int channel, Barrier done) {
+    const Corner corner = planar
+                              ? Corner{o.column - CS_BOX_MARGIN, channel, o.row - 1, frame.index, o.batch}
+                              : Tile::channels_last(o.batch, channel, frame.index, o.row - 1, o.column - 1);
     load_box(to, p.source_maps[frame.source], corner, done);
   }
 };
@@ -105,7 +110,8 @@ public:
   CS_DEVICE void turn(uint32_t box, uint32_t patch, int half, bool subtracts) const {
     constexpr int kRowPairs = Patch::kRows / 2, kBatch = kRowPairs % 3 ? kRowPairs : 3;
     const Patch steps = Tile::patch(0, Patch::kRows + 1);
-    const auto each_row_pair = [&](uint32_t from, const uint32_t(&to)[kSwizzlePairs], int column, auto load, auto store) {
+    const auto each_row_pair = [&](uint32_t from, const uint32_t(&to)[kSwizzlePairs], int column, auto load,
+                                   auto store) {
       CS_UNROLL
       for (int first = 0; first < kRowPairs; first += kBatch) {
         decltype(load(0)) values[kBatch];
@@ -122,7 +128,8 @@ public:
     CS_UNROLL
     for (int column = 0; column < Tile::kColumns; column += 16)
       each_row_pair(
-          inner_from, inner_to, min(column, Tile::kColumns - 16), [](uint32_t at) { return load_matrices<true>(at); },
+          inner_from, inner_to, min(column, Tile::kColumns - 16),
+          [](uint32_t at) { return load_matrices<true>(at); },
           [](uint32_t at, const Quad &quad) { store_matrices<false>(at, quad); });
     each_row_pair(
         halo_from, halo_to, 0, [](uint32_t at) -> uint32_t { return load_shared_element(at); },
@@ -134,14 +141,17 @@ public:
     constexpr int kBatch = 4;
     const uint32_t from = box + swizzled<32>(lane_index() * Box::kPixelBytes + warp * 16);
     const uint32_t to = patch + swizzled<64>(lane_index() * CS_CHUNK_BYTES + (2 * half + warp) * 16);
-    const auto inside = [](int pixel) { return pixel + kWarp <= Box::kPixels || (pixel < Box::kPixels && pixel + lane_index() < Box::kPixels); };
+    const auto inside = [](int pixel) {
+      return pixel + kWarp <= Box::kPixels || (pixel < Box::kPixels && pixel + lane_index() < Box::kPixels);
+    };
     CS_UNROLL
     for (int first = 0; first < Box::kPixels; first += kBatch * kWarp) {
       Quad quads[kBatch];
       CS_UNROLL
       for (int i = 0; i < kBatch; i++)
         if (const int pixel = first + i * kWarp; inside(pixel))
-          quads[i] = read<false>(from + pixel * Box::kPixelBytes, subtracts, [](uint32_t at) { return load_shared(at); });
+          quads[i] = read<false>(from + pixel * Box::kPixelBytes, subtracts,
+                                 [](uint32_t at) { return load_shared(at); });
       CS_UNROLL
       for (int i = 0; i < kBatch; i++)
         if (const int pixel = first + i * kWarp; inside(pixel))
@@ -187,8 +197,10 @@ public:
     const bool in_place = !Tile::kPairs && p.loader == CS_LOAD_IN_PLACE;
     for_each_pass<Tile>(p, [&](const Origin &origin, const Pass &pass, Chunks chunks) {
       const cs_frame frame = cs_stream_frame(p.conv.history, origin.frame + pass.frame);
-      const bool planar = Box::is_planar(p, frame), replicates = p.conv.replicate_padding && touches_border(origin);
-      const bool saves_boxes = Tile::kPairs || (planar && p.carry_layout == CS_PLANAR && !carries_zeros(p.conv));
+      const bool planar = Box::is_planar(p, frame),
+                 replicates = p.conv.replicate_padding && touches_border(origin);
+      const bool saves_boxes =
+          Tile::kPairs || (planar && p.carry_layout == CS_PLANAR && !carries_zeros(p.conv));
       const int carry = carry_of(origin, pass);
       chunks.each([&](int chunk) {
         const bool saves = carry >= 0 && has_turn(origin, chunk);
@@ -212,7 +224,7 @@ public:
         if (replicates) {
           sync_threads<1, kThreads>();
           replicate_border(origin);
-__syncwarp();
+          __syncwarp();
         }
         publish<kThreads>(origin, saves && !saves_boxes ? carry : -1, chunk);
       });
@@ -239,7 +251,7 @@ __syncwarp();
             store_shared(patch().address(row, column, group), gathered.group(group));
         }
         __syncwarp();
-publish<kGatherers>(origin, carry >= 0 && has_turn(origin, chunk) ? carry : -1, chunk);
+        publish<kGatherers>(origin, carry >= 0 && has_turn(origin, chunk) ? carry : -1, chunk);
       });
     });
   }
@@ -275,8 +287,8 @@ private:
 #pragma unroll 1
       for (int frame = carries_zeros(p.conv) ? 0 : carry; frame <= carry; frame++) {
         save_carry<Threads>(p.conv, p.carry_layout, patch(), origin, frame, chunk, frame != carry, thread);
-__syncwarp();
-}
+        __syncwarp();
+      }
     }
     arrive_together(patches.empty());
     patches.advance();
@@ -286,11 +298,13 @@ __syncwarp();
   CS_DEVICE void save_box(const Origin &origin, bool planar, int frame, int first_channel) const {
     constexpr int kBatch = 4;
     const cs_volume &out = p.conv.cache_out;
-    const int channel = planar ? thread / 4 : thread % 2 * kGroup, column = planar ? thread % 4 * 8 : thread / 2;
+    const int channel = planar ? thread / 4 : thread % 2 * kGroup,
+              column = planar ? thread % 4 * 8 : thread / 2;
     if (column >= min(Tile::kColumns, static_cast<int>(p.conv.size.column) - origin.column) ||
         first_channel + channel >= static_cast<int>(p.conv.in_channels))
       return;
-    uint16_t *to = cs_at(&out, origin.batch, first_channel + channel, frame, origin.row, origin.column + column);
+    uint16_t *to =
+        cs_at(&out, origin.batch, first_channel + channel, frame, origin.row, origin.column + column);
     const int rows = min(static_cast<int>(p.conv.size.row) - origin.row, Tile::kRows);
     const Patch steps = Tile::patch(0, Patch::kRows);
     const int step = planar ? Box::kRowBytes : steps.row_step * Box::kPixelBytes;
@@ -318,7 +332,8 @@ __syncwarp();
 
   // Overwrites the zeros just outside the frame with the nearest pixel inside.
   CS_DEVICE void replicate_border(const Origin &origin) const {
-    const int top = origin.row == 0, bottom = min(static_cast<int>(p.conv.size.row) - origin.row, Patch::kRows - 1);
+    const int top = origin.row == 0,
+              bottom = min(static_cast<int>(p.conv.size.row) - origin.row, Patch::kRows - 1);
     const int left = origin.column == 0;
     const int right = min(static_cast<int>(p.conv.size.column) - origin.column, Patch::kColumns - 1);
     const auto fill = [&](int row, int column) {

@@ -34,7 +34,8 @@ enum {
   CS_BARRIER_BYTES = 1024,
   CS_MAX_RING_DEPTH = 8,
   CS_BOX_CHANNELS = CS_CHUNK / 2,
-  CS_BOX_MARGIN = 8, /* columns: a box must start on a multiple of 16 bytes */
+  CS_BOX_MARGIN = 8,     /* columns: a box must start on a multiple of 16 bytes */
+  CS_THIN_CHANNELS = 16, /* layers this thin, and only they, run on the tile of as many channels */
   CS_PARKED_WORDS = 192
 };
 
@@ -62,9 +63,20 @@ CS_CONSTEXPR cs_tile cs_make_tile(int channels, int rows, int columns, bool pair
   const int pieces = weights_first ? columns / piece_columns : channels / piece_channels;
   const int piece_bytes = piece_channels * piece_rows * ((piece_columns + 7) / 8 * 8) * 2;
   const int room = warp_bytes > piece_bytes ? warp_bytes / piece_bytes : 1;
-  const cs_tile tile = {channels,       rows,       columns,       pairs,  weights_first,
-                        group_channels, 8,          group_columns, piece_channels, piece_rows,
-                        piece_columns,  pieces,     piece_bytes,   room < pieces ? room : pieces};
+  const cs_tile tile = {channels,
+                        rows,
+                        columns,
+                        pairs,
+                        weights_first,
+                        group_channels,
+                        8,
+                        group_columns,
+                        piece_channels,
+                        piece_rows,
+                        piece_columns,
+                        pieces,
+                        piece_bytes,
+                        room < pieces ? room : pieces};
   return tile;
 }
 
@@ -119,13 +131,14 @@ typedef struct cs_hopper_params {
   cs_conv3d conv;
   cs_schedule schedule;
   int weight_rows; /* output channels in a row of the weight map */
- cs_loader loader;
+  cs_loader loader;
   cs_layout source_layouts[2], carry_layout;
   int line_pixels; /* from one column of a patch to the next if weights go first, else from row to row */
   cs_ring weights, boxes, patches;
   int shared_bytes;
-  unsigned *flags; /* [block][math warp]: its sums are parked */
-  void *parked;    /* [block][math warp][CS_PARKED_WORDS / 4][lane] of 16 bytes */
+  bool follows_preparation; /* which has waited for the inputs already */
+  unsigned *flags;          /* [block][math warp]: its sums are parked */
+  void *parked;             /* [block][math warp][CS_PARKED_WORDS / 4][lane] of 16 bytes */
 } cs_hopper_params;
 
 #ifdef __cplusplus

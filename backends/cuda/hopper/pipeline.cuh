@@ -12,11 +12,16 @@ using Params = cs_hopper_params;
 template <int Channels, int Rows, int Columns, bool Pairs> struct Tile {
   static constexpr cs_tile kShape = cs_make_tile(Channels, Rows, Columns, Pairs);
   static constexpr int kChannels = Channels, kRows = Rows, kColumns = Columns;
-  static constexpr bool kPairs = Pairs, kWeightsFirst = kShape.weights_first, kTakesPlanar = cs_takes_planar(kShape);
+  static constexpr bool kPairs = Pairs, kWeightsFirst = kShape.weights_first,
+                        kTakesPlanar = cs_takes_planar(kShape);
   // A warpgroup issues kBlocks instructions of width kWidth for each tap.
   static constexpr int kBlocks = kWeightsFirst ? 1 : kShape.group_columns / 8;
   static constexpr int kWidth = kWeightsFirst ? 8 * Columns : Channels;
   static constexpr int kSums = kBlocks * kWidth / 2; // of a thread
+  // So narrow an instruction spends its time reading pixels. A thin tile reads them once for a whole filter
+  // row, halo columns included, and keeps the three taps' products apart until the end.
+  static constexpr bool kThin = Channels == CS_THIN_CHANNELS;
+  static constexpr int kProducts = kThin ? (kBlocks + 1) * 3 * kWidth / 2 : kSums;
 
   using Patch = convstep::Patch<Rows, Columns>;
 
@@ -149,7 +154,8 @@ template <class Tile, class Visit> CS_DEVICE void for_each_pass(const Params &p,
   Schedule<Tile> schedule(p);
   for (Work work; schedule.next(work);)
 #pragma unroll 1
-    for (int pass = quotient(work.begin, p.schedule.chunks); pass * p.schedule.chunks.value < work.end; pass++)
+    for (int pass = quotient(work.begin, p.schedule.chunks); pass * p.schedule.chunks.value < work.end;
+         pass++)
       visit(work.origin, pass_at<Tile::kPairs>(pass), Chunks::of<Tile::kPairs>(p, work, pass));
 }
 

@@ -10,20 +10,23 @@ typedef struct {
   bool pairs;
 } tile_row;
 
-#define DIRECT(channels, rows, columns) {"hopper:" #channels "x" #rows "x" #columns, channels, rows, columns, false},
-#define PAIRS(channels, rows, columns) {"hopper:pairs" #channels "x" #rows "x" #columns, channels, rows, columns, true},
+#define DIRECT(channels, rows, columns)                                                                      \
+  {"hopper:" #channels "x" #rows "x" #columns, channels, rows, columns, false},
+#define PAIRS(channels, rows, columns)                                                                       \
+  {"hopper:pairs" #channels "x" #rows "x" #columns, channels, rows, columns, true},
 static const tile_row variants[] = {CS_DIRECT_TILES(DIRECT) CS_PAIR_TILES(PAIRS)};
 
-const char *cs_hopper_variant_name(int index) { return index < CS_COUNT(variants) ? variants[index].name : NULL; }
-
-static int knob(const char *name, int value) { return getenv(name) ? atoi(getenv(name)) : value; }
+const char *cs_hopper_variant_name(int index) {
+  return index < CS_COUNT(variants) ? variants[index].name : NULL;
+}
 
 /* ---- Loaders and shared memory ---- */
 
 static void choose_port(const cs_conv3d *p, const cs_volume *volume, cs_tile tile, cs_port *port) {
   const cs_layout layout = cs_whole_layout_of(volume, p->out_channels, p->size);
   port->mapped = volume->data && layout != CS_STRIDED && (layout != CS_PLANAR || cs_takes_planar(tile));
-  port->planar = layout == CS_STRIDED ? llabs(volume->channel) != 1 : layout == CS_PLANAR;
+  port->planar = layout == CS_STRIDED ? llabs(volume->channel) != 1 || tile.channels == CS_THIN_CHANNELS
+                                      : layout == CS_PLANAR;
 }
 
 static cs_loader choose_loader(const cs_layout layouts[2], cs_tile tile) {
@@ -34,7 +37,8 @@ static cs_loader choose_loader(const cs_layout layouts[2], cs_tile tile) {
 }
 
 static bool writes_across_columns(const cs_hopper_params *k) {
-  return k->loader == CS_LOAD_GATHER || k->source_layouts[CS_CACHE] == CS_PLANAR || k->source_layouts[CS_X] == CS_PLANAR;
+  return k->loader == CS_LOAD_GATHER || k->source_layouts[CS_CACHE] == CS_PLANAR ||
+         k->source_layouts[CS_X] == CS_PLANAR;
 }
 
 static int patch_pixels(const cs_hopper_params *k, cs_tile tile) {
@@ -42,7 +46,8 @@ static int patch_pixels(const cs_hopper_params *k, cs_tile tile) {
 }
 
 static int box_bytes(const cs_hopper_params *k, cs_tile tile) {
-  const int pixels = writes_across_columns(k) ? (tile.rows + 2) * cs_box_columns(tile) : patch_pixels(k, tile);
+  const int pixels =
+      writes_across_columns(k) ? (tile.rows + 2) * cs_box_columns(tile) : patch_pixels(k, tile);
   return pixels * CS_BOX_CHANNELS * 2;
 }
 
@@ -53,15 +58,18 @@ static bool place_rings(const cs_device *device, cs_tile tile, cs_hopper_params 
   k->line_pixels = tile.weights_first ? tile.rows + 2 + writes_across_columns(k) : tile.columns + 2;
   const int box = k->loader == CS_LOAD_BOXES ? (int)cs_round_up(box_bytes(k, tile), SLOT_ALIGNMENT) : 0;
   k->weights = (cs_ring){0, 3 * tile.channels * CS_CHUNK_BYTES, 2};
-  k->patches = (cs_ring){0, (int)cs_round_up((int64_t)patch_pixels(k, tile) * CS_CHUNK_BYTES, SLOT_ALIGNMENT), 2};
+  k->patches =
+      (cs_ring){0, (int)cs_round_up((int64_t)patch_pixels(k, tile) * CS_CHUNK_BYTES, SLOT_ALIGNMENT), 2};
   k->boxes = (cs_ring){0, box * (tile.pairs ? 2 : 1), 2};
   const int first = CS_BARRIER_BYTES + CS_MATH_WARPS * tile.buffers * tile.piece_bytes;
-  int room = device->shared_bytes - first - 2 * (k->weights.slot_bytes + k->patches.slot_bytes + k->boxes.slot_bytes);
+  int room = device->shared_bytes - first -
+             2 * (k->weights.slot_bytes + k->patches.slot_bytes + k->boxes.slot_bytes);
   if (room < 0)
     return false;
 
   cs_ring *pixels = k->loader == CS_LOAD_BOXES ? &k->boxes : &k->patches;
-  cs_ring *const needs[] = {&k->weights, &k->weights, pixels, pixels, &k->weights, &k->weights, &k->patches, pixels};
+  cs_ring *const needs[] = {&k->weights, &k->weights, pixels,      pixels,
+                            &k->weights, &k->weights, &k->patches, pixels};
   for (int i = 0; i < CS_COUNT(needs); i++)
     if (needs[i]->slot_bytes <= room) {
       room -= needs[i]->slot_bytes;
@@ -118,9 +126,11 @@ static cs_divisor divisor(int64_t value) {
 }
 
 /* Fills in the schedule for `frames` frames from `first_frame` on, and returns its cycles. */
-static double schedule(const cs_device *device, cs_tile tile, int first_frame, int frames, cs_hopper_params *k) {
+static double schedule(const cs_device *device, cs_tile tile, int first_frame, int frames,
+                       cs_hopper_params *k) {
   const cs_conv3d *p = &k->conv;
-  const int64_t rows = cs_ceil_div(p->size.row, tile.rows), columns = cs_ceil_div(p->size.column, tile.columns);
+  const int64_t rows = cs_ceil_div(p->size.row, tile.rows),
+                columns = cs_ceil_div(p->size.column, tile.columns);
   const int64_t pixel_tiles = p->size.batch * rows * columns, frame_tiles = tile.pairs ? frames / 2 : frames;
   const int channel_tiles = (int)cs_ceil_div(p->out_channels, tile.channels);
   const int chunks = (int)cs_ceil_div(p->in_channels, CS_CHUNK);
@@ -128,7 +138,8 @@ static double schedule(const cs_device *device, cs_tile tile, int first_frame, i
   if (pixel_tiles * frame_tiles * channel_tiles > INT_MAX / 2)
     return INFINITY;
   /* Sharing weights is worth a few percent, so not a tile that is only there to make up a pair. */
-  const int cluster_size = (pixel_tiles % 2 == 0 || pixel_tiles > 64) && tile.channels > 16 ? knob("K_CLUSTER", 2) : 1;
+  const int cluster_size =
+      (pixel_tiles % 2 == 0 || pixel_tiles > 64) && tile.channels > CS_THIN_CHANNELS ? 2 : 1;
   const int tiles = (int)(cs_ceil_div(pixel_tiles, cluster_size) * frame_tiles * channel_tiles);
   const int clusters = (int)cs_min(tiles, device->processors / cluster_size);
   cs_schedule *s = &k->schedule;
@@ -149,7 +160,7 @@ static double schedule(const cs_device *device, cs_tile tile, int first_frame, i
 
   const double filled = (double)cs_round_up(p->in_channels, CS_BOX_CHANNELS) / (chunks * CS_CHUNK);
   const double each = s->steps.value * filled * step_cycles(k, tile) + epilogue_cycles(k, tile);
-  const double in_rounds = each * s->whole_rounds, shared_out = each * tiles / clusters + knob("K_HANDOVER", (int)HANDOVER);
+  const double in_rounds = each * s->whole_rounds, shared_out = each * tiles / clusters + HANDOVER;
   if (in_rounds <= shared_out)
     return in_rounds;
   s->whole_rounds = tiles / clusters - 1;
@@ -166,7 +177,8 @@ static bool can_pair(const cs_hopper_params *k) {
          (!k->conv.cache_out.data || k->carry_layout == layout);
 }
 
-static void plan_launch(const cs_device *device, int index, int first_frame, int frames, cs_launch_plan *plan) {
+static void plan_launch(const cs_device *device, int index, int first_frame, int frames,
+                        cs_launch_plan *plan) {
   const tile_row *v = &variants[index];
   const cs_tile tile = cs_make_tile(v->channels, v->rows, v->columns, v->pairs);
   cs_hopper_params *k = &plan->params;
@@ -175,7 +187,9 @@ static void plan_launch(const cs_device *device, int index, int first_frame, int
   k->loader = choose_loader(k->source_layouts, tile);
   choose_port(&k->conv, &k->conv.y, tile, &k->y);
   choose_port(&k->conv, &k->conv.residual, tile, &k->residual);
-  const bool serves = (!tile.pairs || can_pair(k)) && place_rings(device, tile, k);
+  /* A thin tile sums in another order, so only the layer itself may decide for or against it. */
+  const bool suits = (tile.channels == CS_THIN_CHANNELS) == (k->conv.out_channels <= CS_THIN_CHANNELS);
+  const bool serves = suits && (!tile.pairs || can_pair(k)) && place_rings(device, tile, k);
   plan->cycles = serves ? schedule(device, tile, first_frame, frames, k) : INFINITY;
 }
 
@@ -203,9 +217,9 @@ const char *cs_plan_hopper(const cs_device *device, const cs_conv3d *p, int vari
   cs_hopper_params *k = &direct->params;
   *k = (cs_hopper_params){.conv = *p, .carry_layout = cs_carry_layout(p)};
   k->source_layouts[CS_X] = cs_layout_of(&p->sources[CS_X], p->in_channels, p->size);
-  k->source_layouts[CS_CACHE] = p->cached_frames
-                                    ? cs_layout_of(&p->sources[CS_CACHE], p->in_channels, cs_source_size(p, CS_CACHE))
-                                    : k->source_layouts[CS_X];
+  k->source_layouts[CS_CACHE] =
+      p->cached_frames ? cs_layout_of(&p->sources[CS_CACHE], p->in_channels, cs_source_size(p, CS_CACHE))
+                       : k->source_layouts[CS_X];
   const int frames = (int)p->size.frame;
   plan->launch_count = 1;
   choose_launch(device, false, variant, 0, frames, direct);
@@ -226,5 +240,7 @@ const char *cs_plan_hopper(const cs_device *device, const cs_conv3d *p, int vari
   }
   if (wants_pairs)
     return "pairs need fast math, bf16, two frames with full history, and tensors of one aligned layout";
-  return isinf(direct->cycles) ? "y has more than 2^30 tiles" : NULL;
+  if (!isinf(direct->cycles))
+    return NULL;
+  return variant < 0 ? "y has more than 2^30 tiles" : "that tile does not suit this layer";
 }

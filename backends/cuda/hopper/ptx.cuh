@@ -29,8 +29,9 @@ struct Barrier {
                  : "memory");
   }
 
-CS_DEVICE void arrive_expecting(int bytes) const {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  CS_DEVICE void arrive_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
+                 : "memory");
   }
 
   CS_DEVICE void wait(uint32_t parity) const {
@@ -86,10 +87,11 @@ CS_DEVICE void load_box(uint32_t to, const CUtensorMap &map, const Corner &corne
 
 // To the same address and barrier in both blocks of a cluster.
 CS_DEVICE void load_box_for_both(uint32_t to, const CUtensorMap &map, const Corner &corner, Barrier done) {
-  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-               "[%6], [%0, {%1,%2,%3,%4,%5}], [%7], %8;" ::CS_MAP_AND_CORNER,
-               "r"(to), "r"(done.address), "h"(uint16_t{0b11})
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+      "[%6], [%0, {%1,%2,%3,%4,%5}], [%7], %8;" ::CS_MAP_AND_CORNER,
+      "r"(to), "r"(done.address), "h"(uint16_t{0b11})
+      : "memory");
 }
 
 CS_DEVICE void prefetch_box(const CUtensorMap &map, const Corner &corner) {
@@ -116,8 +118,8 @@ template <bool Transposed> CS_DEVICE void store_matrices(uint32_t address, const
                  "r"(q.word[0]), "r"(q.word[1]), "r"(q.word[2]), "r"(q.word[3])
                  : "memory");
   else
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address), "r"(q.word[0]),
-                 "r"(q.word[1]), "r"(q.word[2]), "r"(q.word[3])
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address),
+                 "r"(q.word[0]), "r"(q.word[1]), "r"(q.word[2]), "r"(q.word[3])
                  : "memory");
 }
 

@@ -1,6 +1,5 @@
 /* The Hopper conv3d kernel's row: its workspace, its tensor maps and its launches. */
 #include "plan.h"
-#include <stdlib.h>
 
 enum { MAP_RANK = 5 };
 typedef enum { BATCH, CHANNEL, FRAME, ROW, COLUMN } axis;
@@ -24,9 +23,9 @@ static bool encode(const cs_device *device, void *data, const dimension dimensio
   const CUtensorMapSwizzle swizzle = row_bytes == 64   ? CU_TENSOR_MAP_SWIZZLE_64B
                                      : row_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                                        : CU_TENSOR_MAP_SWIZZLE_NONE;
-  return device->encode_tensor_map(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, MAP_RANK, data, sizes, strides + 1, box,
-                                   steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                                   getenv("K_PROMO") ? atoi(getenv("K_PROMO")) : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+  return device->encode_tensor_map(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, MAP_RANK, data, sizes, strides + 1,
+                                   box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
@@ -40,15 +39,15 @@ typedef struct {
 static const axis BY_CHANNEL_ROW[] = {CHANNEL, ROW, COLUMN}, BY_CHANNEL_COLUMN[] = {CHANNEL, COLUMN, ROW};
 static const axis BY_COLUMN_ROW[] = {COLUMN, ROW, CHANNEL}, BY_COLUMN_CHANNEL[] = {COLUMN, CHANNEL, ROW};
 
-static bool map_volume(const cs_device *device, const cs_volume *v, int64_t channels, cs_box size, box_shape box,
-                       CUtensorMap *map) {
+static bool map_volume(const cs_device *device, const cs_volume *v, int64_t channels, cs_box size,
+                       box_shape box, CUtensorMap *map) {
   const dimension by_axis[] = {[BATCH] = {size.batch, v->batch, 1},
                                [CHANNEL] = {channels, v->channel, box.channels},
                                [FRAME] = {size.frame, v->frame, 1},
                                [ROW] = {size.row, v->row, box.rows},
                                [COLUMN] = {size.column, v->column, box.columns}};
-  const dimension ordered[] = {by_axis[box.order[0]], by_axis[box.order[1]], by_axis[box.order[2]], by_axis[FRAME],
-                               by_axis[BATCH]};
+  const dimension ordered[] = {by_axis[box.order[0]], by_axis[box.order[1]], by_axis[box.order[2]],
+                               by_axis[FRAME], by_axis[BATCH]};
   return encode(device, v->data, ordered, box.swizzled, map);
 }
 
@@ -62,12 +61,13 @@ static bool map_source(const cs_device *device, const cs_tile *tile, cs_hopper_p
     box = (box_shape){k->loader == CS_LOAD_IN_PLACE ? CS_CHUNK : CS_BOX_CHANNELS,
                       tile->weights_first ? k->line_pixels : tile->rows + 2, tile->columns + 2,
                       tile->weights_first ? BY_CHANNEL_ROW : BY_CHANNEL_COLUMN, true};
-  return map_volume(device, &k->conv.sources[source], k->conv.in_channels, size, box, &k->source_maps[source]);
+  return map_volume(device, &k->conv.sources[source], k->conv.in_channels, size, box,
+                    &k->source_maps[source]);
 }
 
 /* See Piece in epilogue.cuh. */
-static bool map_port(const cs_device *device, const cs_tile *tile, const cs_conv3d *p, const cs_volume *volume,
-                     cs_port *port) {
+static bool map_port(const cs_device *device, const cs_tile *tile, const cs_conv3d *p,
+                     const cs_volume *volume, cs_port *port) {
   const axis *planar = tile->weights_first ? BY_COLUMN_ROW : BY_COLUMN_CHANNEL;
   const axis *channels_last = tile->weights_first ? BY_CHANNEL_ROW : BY_CHANNEL_COLUMN;
   const box_shape box = {tile->piece_channels, tile->piece_rows, tile->piece_columns,
@@ -79,18 +79,21 @@ static cudaError_t launch(cs_launch_plan *plan, const cs_filters *f, cs_queue qu
   const cs_tile *tile = &plan->tile;
   cs_hopper_params *k = &plan->params;
   const int rows = k->weight_rows = f->swizzled ? CS_SWIZZLE_ROWS : 1, row_elements = rows * CS_CHUNK;
-  const dimension filters[] = {{row_elements, 1, row_elements},
-  {cs_ceil_div(k->conv.out_channels, rows), rows * f->out_channel, tile->channels / rows},
-{9, f->tap, 3},
-                               {k->schedule.chunks.value, f->chunk, 1},
-                               {tile->pairs ? CS_FAST_SETS : CS_DIRECT_SETS, f->set, 1}};
-  if (!encode(queue.device, f->data, filters, true, &k->weight_map) || !map_source(queue.device, tile, k, CS_CACHE) ||
-      !map_source(queue.device, tile, k, CS_X) || !map_port(queue.device, tile, &k->conv, &k->conv.y, &k->y) ||
+  const dimension filters[] = {
+      {row_elements, 1, row_elements},
+      {cs_ceil_div(k->conv.out_channels, rows), rows * f->out_channel, tile->channels / rows},
+      {9, f->tap, 3},
+      {k->schedule.chunks.value, f->chunk, 1},
+      {tile->pairs ? CS_FAST_SETS : CS_DIRECT_SETS, f->set, 1}};
+  if (!encode(queue.device, f->data, filters, true, &k->weight_map) ||
+      !map_source(queue.device, tile, k, CS_CACHE) || !map_source(queue.device, tile, k, CS_X) ||
+      !map_port(queue.device, tile, &k->conv, &k->conv.y, &k->y) ||
       !map_port(queue.device, tile, &k->conv, &k->conv.residual, &k->residual))
     return cudaErrorInvalidValue;
   if (tile->pairs)
     return cs_launch_hopper_pairs(tile, k, queue);
-  return k->conv.dtype == CONVSTEP_BF16 ? cs_launch_hopper_bf16(tile, k, queue) : cs_launch_hopper_f16(tile, k, queue);
+  return k->conv.dtype == CONVSTEP_BF16 ? cs_launch_hopper_bf16(tile, k, queue)
+                                        : cs_launch_hopper_f16(tile, k, queue);
 }
 
 /* The workspace: packed weights, then flags and parked sums if a launch shares tiles out. */
@@ -125,8 +128,8 @@ static const char *plan(const convstep_context *context, const cs_kernel *kernel
   return reason;
 }
 
-static convstep_status run(const convstep_context *context, const cs_kernel *kernel, const cs_problem *problem,
-                           const cs_plan *plan) {
+static convstep_status run(const convstep_context *context, const cs_kernel *kernel,
+                           const cs_problem *problem, const cs_plan *plan) {
   const cs_conv3d *p = &problem->conv3d;
   cs_hopper_plan launches;
   (void)cs_plan_hopper(context->state, p, plan->variant, &launches);
@@ -136,8 +139,10 @@ static convstep_status run(const convstep_context *context, const cs_kernel *ker
   cs_visit visit;
   cs_filters filters;
   CS_TRY(cs_cuda_enter(context, problem->stream, &visit));
-  cudaError_t error = cs_prepare_filters(&p->weight, w.sets, problem->workspace, flags, w.flag_count, visit.queue, &filters);
+  cudaError_t error =
+      cs_prepare_filters(&p->weight, w.sets, problem->workspace, flags, w.flag_count, visit.queue, &filters);
   for (int i = 0; i < launches.launch_count && error == cudaSuccess; i++) {
+    launches.launches[i].params.follows_preparation = i == 0 && w.bytes > 0;
     launches.launches[i].params.flags = flags;
     launches.launches[i].params.parked = flags ? problem->workspace + w.parked : NULL;
     error = launch(&launches.launches[i], &filters, visit.queue);

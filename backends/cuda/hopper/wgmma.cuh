@@ -57,7 +57,8 @@ template <class Type, int N> CS_DEVICE void wgmma(float *sums, uint64_t a, uint6
 #define CS_FIRST_NAMES(a, b, c, d, e, f, g, h) "%" #a ",%" #b ",%" #c ",%" #d ",%" #e ",%" #f ",%" #g ",%" #h
 #define CS_NEXT_NAMES(...) "," CS_FIRST_NAMES(__VA_ARGS__)
 #define CS_SUM(operand) , "+f"(sums[(operand)-3])
-#define CS_OPERANDS(a, b, c, d, e, f, g, h) CS_SUM(a) CS_SUM(b) CS_SUM(c) CS_SUM(d) CS_SUM(e) CS_SUM(f) CS_SUM(g) CS_SUM(h)
+#define CS_OPERANDS(a, b, c, d, e, f, g, h)                                                                  \
+  CS_SUM(a) CS_SUM(b) CS_SUM(c) CS_SUM(d) CS_SUM(e) CS_SUM(f) CS_SUM(g) CS_SUM(h)
 
 #define CS_DEFINE_WGMMA(Type, type, N)                                                                       \
   template <> CS_DEVICE void wgmma<Type, N>(float *sums, uint64_t a, uint64_t b, int adds) {                 \
