@@ -11,9 +11,20 @@ namespace convstep {
 namespace {
 
 constexpr int kThreads = 128, kSide = CS_MMA_TILE_SIDE, kWarpRows = 4, kPhases = 3, kWeightStages = 3;
-using SquarePatch = Patch<kSide, kSide>;
+
+// Each row is swizzled on its own, so that rows differ by constants.
+struct SquarePatch {
+  static constexpr int kRows = kSide + 2, kColumns = kSide + 2, kPixels = kRows * kColumns;
+  uint32_t base;
+
+  CS_DEVICE uint32_t address(int row, int column, int group) const {
+    return base + row * kColumns * CS_CHUNK_BYTES +
+           swizzled<CS_CHUNK_BYTES>(column * CS_CHUNK_BYTES + group * 16);
+  }
+};
+
 constexpr int kPatchBytes = (SquarePatch::kPixels * CS_CHUNK_BYTES + 511) / 512 * 512;
-constexpr int kPhasePixels = SquarePatch::kPixels / kPhases;
+constexpr int kPhaseRows = SquarePatch::kRows / kPhases, kPhasePixels = kPhaseRows * SquarePatch::kColumns;
 static_assert(kPhasePixels * kPhases == SquarePatch::kPixels && kPhasePixels <= kThreads);
 
 constexpr __host__ __device__ int weight_stage_bytes(int channels) { return 3 * channels * CS_CHUNK_BYTES; }
@@ -54,7 +65,8 @@ public:
       const bool more = next.tap < 3;
       if (more && next.chunk == 0)
         aim_at(next);
-      CS_UNROLL
+
+#pragma unroll 1
       for (int phase = 0; phase < kPhases; phase++) {
         // Two groups a phase, pixels first: only the newest weights may still be under way.
         wait_for_copies<1>();
@@ -63,7 +75,7 @@ public:
           request_pixels(next, phase);
         commit_copies();
         if (more || phase == 0)
-          request_weights(phase == 0 ? step : next, (phase + 2) % kPhases);
+          request_weights(phase == 0 ? step : next, phase == 0 ? 2 : phase - 1);
         commit_copies();
         multiply(step, phase);
         if (more)
@@ -97,14 +109,17 @@ private:
     return {step.tap + last, last ? 0 : step.chunk + 1, step.buffer ^ 1};
   }
 
-  CS_DEVICE SquarePatch patch(Step step) const {
-    return {shared + step.buffer * kPatchBytes, SquarePatch::kColumns, 1};
-  }
+  CS_DEVICE SquarePatch patch(Step step) const { return {shared + step.buffer * kPatchBytes}; }
 
   CS_DEVICE uint32_t weights(int phase, int row_tap, int channel, int group) const {
     return shared + 2 * kPatchBytes + phase * weight_stage_bytes(Channels) +
            row_tap * Channels * CS_CHUNK_BYTES +
            swizzled<CS_CHUNK_BYTES>(channel * CS_CHUNK_BYTES + group * 16);
+  }
+
+  CS_DEVICE uint32_t own_pixel(Step step, int phase, int group) const {
+    return patch(step).address(phase * kPhaseRows + thread / SquarePatch::kColumns,
+                               thread % SquarePatch::kColumns, group);
   }
 
   CS_DEVICE void aim_at(Step step) {
@@ -140,7 +155,8 @@ private:
 
   CS_DEVICE void request_pixels(Step step, int phase) {
     const int channels = static_cast<int>(p.in_channels) - step.chunk * CS_CHUNK;
-    const uint16_t *from = pixels[phase] ? pixels[phase] + step.chunk * CS_CHUNK * channel_stride : nullptr;
+    const uint16_t *pixel = phase == 0 ? pixels[0] : phase == 1 ? pixels[1] : pixels[2];
+    const uint16_t *from = pixel ? pixel + step.chunk * CS_CHUNK * channel_stride : nullptr;
     if (gathers) {
       gathered.load(from, channel_stride, channels);
       return;
@@ -148,8 +164,8 @@ private:
     CS_UNROLL
     for (int group = 0; group < kGroups; group++)
       if (thread < kPhasePixels)
-        copy_async_or_zeros(patch(step).address(0, phase * kPhasePixels + thread, group),
-                            from + group * kGroup, from && group * kGroup < channels);
+        copy_async_or_zeros(own_pixel(step, phase, group), from + group * kGroup,
+                            from && group * kGroup < channels);
   }
 
   CS_DEVICE void deliver_pixels(Step step, int phase) const {
@@ -157,7 +173,7 @@ private:
       return;
     CS_UNROLL
     for (int group = 0; group < kGroups; group++)
-      store_shared(patch(step).address(0, phase * kPhasePixels + thread, group), gathered.group(group));
+      store_shared(own_pixel(step, phase, group), gathered.group(group));
   }
 
   CS_DEVICE void multiply(Step step, int column_tap) {

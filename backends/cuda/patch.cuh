@@ -38,29 +38,26 @@ CS_DEVICE const uint16_t *find_pixel(const cs_conv3d &p, const cs_volume &source
                                                           : nullptr;
 }
 
-// `count` steps of `bytes` on, in one instruction. As plain C++ this becomes a table of offsets, for which
-// there are no registers.
-template <class T> CS_DEVICE T *stepped(T *pointer, int count, int bytes) {
-  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(pointer) : "r"(bytes), "r"(count));
-  return pointer;
+// As plain C++, a run of these becomes a table of offsets, for which there are no registers.
+template <class T> CS_DEVICE void advance(T *&pointer, int64_t elements) {
+  asm("add.s64 %0, %0, %1;" : "+l"(pointer) : "l"(elements * 2));
 }
 
 // A pixel's chunk, loaded one element at a time, which takes any strides and any alignment. With a warp's
 // lanes along W, the loads from planar tensors coalesce.
 struct Gathered {
-  uint16_t elements[kGroups][kGroup];
+  uint32_t elements[CS_CHUNK];
 
   CS_DEVICE void load(const uint16_t *pixel, int64_t stride, int channels) {
-    const int near_bytes = static_cast<int>(stride) * 2, present = pixel ? channels : 0;
-    CS_UNROLL
-    for (int g = 0; g < kGroups; g++) {
-      if (present >= (g + 1) * kGroup && near_bytes == stride * 2) {
-        CS_UNROLL
-        for (int i = 0; i < kGroup; i++)
-          elements[g][i] = __ldg(stepped(pixel, g * kGroup + i, near_bytes));
-      } else {
-        load_carefully(elements[g], pixel + g * kGroup * stride, stride, present - g * kGroup);
-      }
+    if (pixel && channels >= CS_CHUNK) {
+      CS_UNROLL
+      for (int i = 0; i < CS_CHUNK; i++, advance(pixel, stride))
+        elements[i] = __ldg(pixel);
+    } else {
+      const int present = pixel ? channels : 0;
+      CS_UNROLL
+      for (int i = 0; i < CS_CHUNK; i++, advance(pixel, stride))
+        elements[i] = i < present ? __ldg(pixel) : 0;
     }
   }
 
@@ -68,22 +65,8 @@ struct Gathered {
     Quad quad;
     CS_UNROLL
     for (int i = 0; i < 4; i++)
-      quad.word[i] = __byte_perm(elements[g][2 * i], elements[g][2 * i + 1], 0x5410);
+      quad.word[i] = __byte_perm(elements[g * kGroup + 2 * i], elements[g * kGroup + 2 * i + 1], 0x5410);
     return quad;
-  }
-
-private:
-  static CS_DEVICE void load_carefully(uint16_t (&to)[kGroup], const uint16_t *from, int64_t stride,
-                                       int count) {
-    CS_UNROLL
-    for (int i = 0; i < kGroup; i++)
-      to[i] = 0;
-    if (count <= 0)
-      return;
-    CS_UNROLL
-    for (int i = 0; i < kGroup; i++, from += stride)
-      if (i < count)
-        to[i] = __ldg(from);
   }
 };
 
@@ -96,18 +79,18 @@ CS_DEVICE int carry_frame(const cs_conv3d &p, const Origin &origin, int t) {
 
 // Copies the patch's own pixels to a frame of cache_out, or writes zeros in their place. Each thread walks
 // down a column with eight channels.
-template <int Threads, int Rows, int Columns>
-CS_DEVICE void save_carry(const cs_conv3d &p, cs_layout layout, const Patch<Rows, Columns> &patch,
-                          const Origin &origin, int frame, int chunk, bool zeros, int thread) {
-  constexpr int kBatch = 4;
+template <int Threads, class Patch>
+CS_DEVICE void save_carry(const cs_conv3d &p, cs_layout layout, const Patch &patch, const Origin &origin,
+                          int frame, int chunk, bool zeros, int thread) {
+  constexpr int kBatch = 4, kRows = Patch::kRows - 2, kColumns = Patch::kColumns - 2;
   const cs_volume &out = p.cache_out;
   uint16_t *corner = cs_at(&out, origin.batch, chunk * CS_CHUNK, frame, origin.row, origin.column);
-  const int rows = min(static_cast<int>(p.size.row) - origin.row, Rows);
+  const int rows = min(static_cast<int>(p.size.row) - origin.row, kRows);
   const bool whole_groups = layout == CS_CHANNELS_LAST;
 #pragma unroll 1
-  for (int i = thread; i < Columns * kGroups; i += Threads) {
-    const int column = whole_groups ? i / kGroups : i % Columns,
-              group = whole_groups ? i % kGroups : i / Columns;
+  for (int i = thread; i < kColumns * kGroups; i += Threads) {
+    const int column = whole_groups ? i / kGroups : i % kColumns,
+              group = whole_groups ? i % kGroups : i / kColumns;
     const int channels = static_cast<int>(p.in_channels) - chunk * CS_CHUNK - group * kGroup;
     if (origin.column + column >= static_cast<int>(p.size.column) || channels <= 0)
       continue;
@@ -122,25 +105,18 @@ CS_DEVICE void save_carry(const cs_conv3d &p, cs_layout layout, const Patch<Rows
         CS_UNROLL
         for (int row = 0; row < kBatch; row++, to += out.row)
           if (top + row < rows)
-            *reinterpret_cast<Quad *>(to) = quads[row];
+            store_streaming(to, quads[row]);
       }
       continue;
     }
 #pragma unroll 1
     for (int row = 0; row < rows; row++, to += out.row) {
       const Quad quad = zeros ? Quad{} : load_shared(patch.address(row + 1, column + 1, group));
-      const auto element = [&](int c) { return static_cast<uint16_t>(quad.word[c / 2] >> c % 2 * 16); };
-      const int near_bytes = static_cast<int>(out.channel) * 2;
-      if (channels >= kGroup && near_bytes == out.channel * 2) {
-        CS_UNROLL
-        for (int c = 0; c < kGroup; c++)
-          __stwb(stepped(to, c, near_bytes), element(c));
-        continue;
-      }
+      uint16_t *element = to;
       CS_UNROLL
-      for (int c = 0; c < kGroup; c++)
+      for (int c = 0; c < kGroup; c++, advance(element, out.channel))
         if (c < channels)
-          to[c * out.channel] = element(c);
+          __stcs(element, static_cast<uint16_t>(quad.word[c / 2] >> c % 2 * 16));
     }
   }
 }

@@ -284,13 +284,11 @@ __global__ __launch_bounds__(kBlockThreads, 1) void conv3d_hopper(const __grid_c
   if (!loads_pixels || !p.follows_preparation)
     wait_for_earlier_kernels();
 
-  // 168 registers a thread at launch; the loading warpgroup gives up what the sums need.
-  constexpr int kMathRegisters = Tile::kSums > 128 || Tile::kPairs ? 224 : 208;
   if (warp < CS_MATH_WARPS) {
-    grow_registers<kMathRegisters>();
+    grow_registers<Tile::kMathRegisters>();
     MathWarp<Tile, Type>(p, shared, warp).run();
   } else {
-    shrink_registers<3 * 168 - 2 * kMathRegisters>();
+    shrink_registers<Tile::kLoaderRegisters>();
     const int role = warp - CS_MATH_WARPS, thread = threadIdx.x - CS_MATH_WARPS * kWarp;
     if (role == kGatheringWarps) {
       if (lane_index() == 0)

@@ -50,11 +50,11 @@ template <class Tile> struct Box {
   }
 
   static CS_DEVICE void fetch(const Params &p, uint32_t to, const Origin &o, cs_frame frame, bool planar,
-                              int channel, Barrier done) {
+                              int channel, Barrier done, bool last_use = false) {
     const Corner corner = planar
                               ? Corner{o.column - CS_BOX_MARGIN, channel, o.row - 1, frame.index, o.batch}
                               : Tile::channels_last(o.batch, channel, frame.index, o.row - 1, o.column - 1);
-    load_box(to, p.source_maps[frame.source], corner, done);
+    load_box(to, p.source_maps[frame.source], corner, done, last_use);
   }
 };
 
@@ -67,6 +67,8 @@ template <class Tile> CS_DEVICE void fetch_pixels(const Params &p, Shared shared
     const cs_frame frame = cs_stream_frame(p.conv.history, origin.frame + pass.frame);
     const cs_frame other = cs_stream_frame(p.conv.history, origin.frame + pass.other_frame);
     const bool planar = Box::is_planar(p, frame);
+    // The frames that a pair reads three times only just stay in L2, if all else makes room.
+    const bool last_use = Tile::kPairs && pass.set < CS_DIRECT_SETS && p.schedule.band.value == 1;
     chunks.each([&](int chunk) {
       if (!Tile::kPairs && p.loader == CS_LOAD_IN_PLACE) {
         patches.wait_empty();
@@ -81,9 +83,10 @@ template <class Tile> CS_DEVICE void fetch_pixels(const Params &p, Shared shared
         const int channel = chunk * CS_CHUNK + half * CS_BOX_CHANNELS;
         boxes.wait_empty();
         boxes.full().arrive_expecting(Box::bytes(planar) * (Tile::kPairs ? 2 : 1));
-        Box::fetch(p, boxes.data(), origin, frame, planar, channel, boxes.full());
+        Box::fetch(p, boxes.data(), origin, frame, planar, channel, boxes.full(), last_use);
         if constexpr (Tile::kPairs)
-          Box::fetch(p, boxes.data() + Box::second(planar), origin, other, planar, channel, boxes.full());
+          Box::fetch(p, boxes.data() + Box::second(planar), origin, other, planar, channel, boxes.full(),
+                     last_use);
       }
     });
   });
@@ -108,7 +111,7 @@ public:
 
   // Transposes two rows at a time: 16 columns by four 8 x 8 matrices, or both halo columns by elements.
   CS_DEVICE void turn(uint32_t box, uint32_t patch, int half, bool subtracts) const {
-    constexpr int kRowPairs = Patch::kRows / 2, kBatch = kRowPairs % 3 ? kRowPairs : 3;
+    constexpr int kRowPairs = Patch::kRows / 2, kBatch = Tile::kQuadsInFlight;
     const Patch steps = Tile::patch(0, Patch::kRows + 1);
     const auto each_row_pair = [&](uint32_t from, const uint32_t(&to)[kSwizzlePairs], int column, auto load,
                                    auto store) {
@@ -116,10 +119,10 @@ public:
       for (int first = 0; first < kRowPairs; first += kBatch) {
         decltype(load(0)) values[kBatch];
         CS_UNROLL
-        for (int i = 0; i < kBatch; i++)
+        for (int i = 0; i < min(kBatch, kRowPairs - first); i++)
           values[i] = read<true>(box + from + (first + i) * 2 * Box::kRowBytes + column * 2, subtracts, load);
         CS_UNROLL
-        for (int i = first; i < first + kBatch; i++)
+        for (int i = first; i < min(first + kBatch, kRowPairs); i++)
           store(patch + (to[i % kSwizzlePairs] ^ half * 32) +
                     (i / kSwizzlePairs * 8 * steps.row_step + column * steps.column_step) * CS_CHUNK_BYTES,
                 values[i - first]);
@@ -138,7 +141,7 @@ public:
 
   // Both sides are swizzled, so lanes along the pixels share no bank.
   CS_DEVICE void copy(uint32_t box, uint32_t patch, int half, bool subtracts) const {
-    constexpr int kBatch = 4;
+    constexpr int kBatch = Tile::kQuadsInFlight;
     const uint32_t from = box + swizzled<32>(lane_index() * Box::kPixelBytes + warp * 16);
     const uint32_t to = patch + swizzled<64>(lane_index() * CS_CHUNK_BYTES + (2 * half + warp) * 16);
     const auto inside = [](int pixel) {
@@ -245,7 +248,11 @@ public:
         for (int pixel = thread; pixel < Patch::kPixels; pixel += kGatherers) {
           const int row = pixel / Patch::kColumns, column = pixel % Patch::kColumns;
           Gathered gathered;
-          gathered.load(find_pixel(p.conv, source, first, origin, row, column), source.channel, channels);
+          const uint16_t *from = find_pixel(p.conv, source, first, origin, row, column);
+          gathered.load(from, source.channel, channels);
+          // A warp's pixels share cache lines, so one channel a lane brings in most of the next chunk.
+          if (from && CS_CHUNK + lane_index() < channels)
+            prefetch_to_l2(from + (CS_CHUNK + lane_index()) * source.channel);
           CS_UNROLL
           for (int group = 0; group < kGroups; group++)
             store_shared(patch().address(row, column, group), gathered.group(group));
@@ -296,7 +303,7 @@ private:
 
   // To a cache_out that lies like the box, 16 bytes at a time: each thread walks down one line.
   CS_DEVICE void save_box(const Origin &origin, bool planar, int frame, int first_channel) const {
-    constexpr int kBatch = 4;
+    constexpr int kBatch = Tile::kQuadsInFlight / 4 * 4;
     const cs_volume &out = p.conv.cache_out;
     const int channel = planar ? thread / 4 : thread % 2 * kGroup,
               column = planar ? thread % 4 * 8 : thread / 2;
@@ -321,7 +328,7 @@ private:
       CS_UNROLL
       for (int row = 0; row < kBatch; row++, to += out.row)
         if (top + row < rows)
-          *reinterpret_cast<Quad *>(to) = quads[row];
+          store_streaming(to, quads[row]);
     }
   }
 

@@ -23,6 +23,12 @@ template <int Channels, int Rows, int Columns, bool Pairs> struct Tile {
   static constexpr bool kThin = Channels == CS_THIN_CHANNELS;
   static constexpr int kProducts = kThin ? (kBlocks + 1) * 3 * kWidth / 2 : kSums;
 
+  // 168 registers a thread at launch. The loading warpgroup gives up what the sums need.
+  static constexpr int kMathRegisters = kProducts * (Pairs ? 3 : 2) / 2 > 168 ? 224 : 208;
+  static constexpr int kLoaderRegisters = 3 * 168 - 2 * kMathRegisters;
+  // Beside wgmma, a load from shared memory takes some 250 cycles, so loaders ask for many at once.
+  static constexpr int kQuadsInFlight = kLoaderRegisters > 56 && !Pairs ? 9 : 5;
+
   using Patch = convstep::Patch<Rows, Columns>;
 
   static CS_DEVICE Patch patch(uint32_t base, int line_pixels) {

@@ -1,0 +1,49 @@
+"""How every figure is timed."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+CALLS = 9
+REST_SECONDS = 0.15  # the card is limited by its power
+FLUSH_BYTES = 256 << 20
+
+
+def seconds(call: Callable[[], object], device: str, flush: bool = True) -> float:
+    """The median of single calls, after one to warm up. On a GPU: rested, and L2 flushed before each."""
+    call()
+    if device == "cpu":
+        times: list[float] = []
+        while len(times) < CALLS and (len(times) < 3 or sum(times) < 2):
+            start = time.perf_counter()
+            call()
+            times.append(time.perf_counter() - start)
+        return statistics.median(times)
+
+    scratch = torch.empty(FLUSH_BYTES if flush else 0, dtype=torch.uint8, device=device)
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(CALLS)]
+    torch.cuda.synchronize()
+    time.sleep(REST_SECONDS)
+    torch.cuda._sleep(2_000_000)  # lets the host get ahead, so that its own time is not measured
+    for before, after in events:
+        scratch.zero_()
+        before.record()
+        call()
+        after.record()
+    torch.cuda.synchronize()
+    return float(statistics.median(before.elapsed_time(after) for before, after in events)) / 1e3
+
+
+def graph_seconds(call: Callable[[], object]) -> float:
+    """The same for one replay of a captured call, with no flush: a server's graph gets none."""
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return seconds(graph.replay, "cuda", flush=False)
+
+
+def relative_error(got: torch.Tensor, want: torch.Tensor) -> float:
+    return float((got.float() - want).norm() / want.norm())

@@ -1,0 +1,15 @@
+"""Streaming causal convolutions for generative models, on CUDA and on the CPU."""
+
+from . import vllm
+from ._conv1d import causal_conv1d_decode_step, causal_conv1d_update
+from ._conv3d import PackedWeight, causal_conv3d_cache_step, pack_weight
+from ._cross_check import CrossCheck, KernelResult, cross_check
+from ._native import version as __version__
+from ._norm import norm_silu
+from .integrations import PatchReport, patch, unpatch
+
+__all__ = [
+    "CrossCheck", "KernelResult", "PackedWeight", "PatchReport", "__version__", "causal_conv1d_decode_step",
+    "causal_conv1d_update", "causal_conv3d_cache_step", "cross_check", "norm_silu", "pack_weight", "patch",
+    "unpatch", "vllm",
+]

@@ -1,0 +1,118 @@
+"""The conv3d cache step."""
+
+import weakref
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal, NoReturn, overload
+
+import torch
+from torch import Tensor
+
+from . import _native
+from ._runtime import choose, empty_clip_like, expect_tensor, is_traced, is_unrounded, place
+
+FILLS: dict[object, int] = {"zeros": 0, "replicate": 1}
+MATH: dict[object, int] = {"exact": 0, "fast": 1}
+
+# A registered op takes tensors alone, so the library's record of each live buffer is found by its address.
+_records: dict[int, bytes] = {}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PackedWeight:
+    """A snapshot of a conv3d weight, laid out for its device's kernels. Made by `pack_weight`."""
+
+    buffer: Tensor
+    out_channels: int
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a PackedWeight cannot be copied or saved: keep the weight, and pack it again")
+
+
+def _bytes_on(device: torch.device, count: int) -> Tensor:
+    return torch.empty(count, dtype=torch.uint8, device=device)
+
+
+def pack_weight(weight: Tensor, *, math: str = "exact") -> PackedWeight:
+    """Packs a (Cout, Cin, 3, 3, 3) weight once, to save each step that work.
+
+    Later changes to `weight` are not seen. Steps can use fast math only if it was asked for here too.
+    """
+    expect_tensor("weight", weight, 5, "(Cout, Cin, 3, 3, 3)")
+    is_traced(weight)
+    buffer, record = _native.pack(
+        *place(weight), weight, choose("math", math, MATH), partial(_bytes_on, weight.device)
+    )
+    _records[buffer.data_ptr()] = record
+    weakref.finalize(buffer, _records.pop, buffer.data_ptr())
+    return PackedWeight(buffer, weight.shape[0])
+
+
+def _outputs(x: Tensor, out_channels: int, return_cache: bool) -> tuple[Tensor, Tensor]:
+    y = empty_clip_like(x, out_channels, x.shape[2], torch.float32 if is_unrounded() else x.dtype)
+    return y, empty_clip_like(x, x.shape[1], 2 if return_cache else 0, x.dtype)
+
+
+def _step(
+    x: Tensor, cache: Tensor | None, weight: Tensor, bias: Tensor | None, residual: Tensor | None,
+    packed_channels: int, history: int, padding: int, math: int, return_cache: bool,
+) -> tuple[Tensor, Tensor]:
+    """If `packed_channels` is not 0, `weight` is a packed buffer for that many output channels."""
+    record = _records[weight.data_ptr()] if packed_channels else None
+    y, cache_out = _outputs(x, packed_channels or weight.shape[0], return_cache)
+    _native.conv3d(
+        *place(x), x, cache, record, weight, bias, residual, y, cache_out if return_cache else None,
+        history, padding, math, partial(_bytes_on, x.device),
+    )
+    return y, cache_out
+
+
+_op = torch.library.custom_op("convstep::conv3d_cache_step", _step, mutates_args=(), tags=[torch.Tag.needs_fixed_stride_order])
+_op.register_fake(
+    lambda x, cache, weight, bias, residual, packed_channels, history, padding, math, return_cache: _outputs(
+        x, packed_channels or weight.shape[0], return_cache
+    )
+)
+
+
+@overload
+def causal_conv3d_cache_step(
+    x: Tensor, cache: Tensor | None, weight: Tensor | PackedWeight, bias: Tensor | None = ..., *,
+    history: str = ..., padding: str = ..., residual: Tensor | None = ..., return_cache: Literal[True] = ...,
+    math: str = ...,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def causal_conv3d_cache_step(
+    x: Tensor, cache: Tensor | None, weight: Tensor | PackedWeight, bias: Tensor | None = ..., *,
+    history: str = ..., padding: str = ..., residual: Tensor | None = ..., return_cache: bool, math: str = ...,
+) -> tuple[Tensor, Tensor | None]: ...
+def causal_conv3d_cache_step(
+    x: Tensor, cache: Tensor | None, weight: Tensor | PackedWeight, bias: Tensor | None = None, *,
+    history: str = "zeros", padding: str = "zeros", residual: Tensor | None = None, return_cache: bool = True,
+    math: str = "exact",
+) -> tuple[Tensor, Tensor | None]:
+    """A causal 3 x 3 x 3 convolution of one chunk of a stream. Returns `y` and the next chunk's cache.
+
+    Args:
+        x: (B, Cin, Tc, H, W) in bfloat16 or float16, with any strides.
+        cache: the 0 to 2 frames before `x`, oldest first.
+        weight: (Cout, Cin, 3, 3, 3), or the result of `pack_weight`.
+        bias: (Cout), in the type of `x` or in float32.
+        history: what stands in for missing frames: "zeros", or "replicate" for the oldest one given.
+        padding: what lies outside the frame: "zeros", or "replicate" for the nearest pixel.
+        residual: shaped like `y`, and added before its one rounding.
+        return_cache: if false, no cache is written and None is returned for it.
+        math: "exact" gives the same bits however the stream is cut; "fast" permits fewer multiplies.
+    """
+    step = _op if is_traced(x, cache, weight, bias, residual) else _step
+    expect_tensor("x", x, 5, "(B, Cin, Tc, H, W)")
+    if isinstance(weight, PackedWeight):
+        values, packed_channels = weight.buffer, weight.out_channels
+    else:
+        expect_tensor("weight", weight, 5, "(Cout, Cin, 3, 3, 3)")
+        values, packed_channels = weight, 0
+    y, cache_out = step(
+        x, cache, values, bias, residual, packed_channels, choose("history", history, FILLS),
+        choose("padding", padding, FILLS), choose("math", math, MATH), bool(return_cache),
+    )
+    return y, cache_out if return_cache else None
