@@ -22,11 +22,19 @@ Shape = tuple[int, ...]
 Row = dict[str, Any]
 
 CONV3D: dict[str, list[Shape]] = {
-    "correctness": [(1, 32, 32, 3, 16, 16), (1, 48, 32, 1, 24, 20), (2, 16, 24, 2, 17, 23), (1, 64, 64, 5, 32, 32)],
+    "correctness": [
+        (1, 32, 32, 3, 16, 16),
+        (1, 48, 32, 1, 24, 20),
+        (2, 16, 24, 2, 17, 23),
+        (1, 64, 64, 5, 32, 32),
+    ],
     "quick": [(1, 64, 64, 2, 96, 96), (1, 96, 64, 1, 128, 128), (1, 32, 96, 4, 64, 96)],
     "benchmark": [
-        (1, 128, 128, 3, 256, 288), (1, 128, 128, 2, 320, 384), (1, 160, 128, 3, 256, 320),
-        (1, 128, 224, 1, 352, 480), (2, 96, 96, 3, 224, 256),
+        (1, 128, 128, 3, 256, 288),
+        (1, 128, 128, 2, 320, 384),
+        (1, 160, 128, 3, 256, 320),
+        (1, 128, 224, 1, 352, 480),
+        (2, 96, 96, 3, 224, 256),
     ],
 }
 CONV1D: dict[str, list[Shape]] = {
@@ -40,7 +48,14 @@ def regime() -> list[Shape]:
     """Channels come in sixteens. One width in four is any number, and the others are multiples of 8."""
     draw = random.Random(0).randint
     return [
-        (draw(1, 2), 16 * draw(4, 16), 16 * draw(4, 16), draw(1, 4), draw(224, 480), draw(224, 480) if i % 4 == 3 else 8 * draw(28, 60))
+        (
+            draw(1, 2),
+            16 * draw(4, 16),
+            16 * draw(4, 16),
+            draw(1, 4),
+            draw(224, 480),
+            draw(224, 480) if i % 4 == 3 else 8 * draw(28, 60),
+        )
         for i in range(20)
     ]
 
@@ -48,7 +63,9 @@ def regime() -> list[Shape]:
 def real_layers(models: list[str], device: str) -> list[Shape]:
     with Path(__file__).with_name("decoder_layers.csv").open() as file:
         rows = [row for row in csv.DictReader(file) if row["model"].startswith(tuple(models))]
-    shapes = list(dict.fromkeys((1, *(int(row[key]) for key in ("Cin", "Cout", "Tc", "H", "W"))) for row in rows))
+    shapes = list(
+        dict.fromkeys((1, *(int(row[key]) for key in ("Cin", "Cout", "Tc", "H", "W"))) for row in rows)
+    )
     return [shape for shape in shapes if device == "cuda" or torch.Size(shape).numel() < 1.7e9]
 
 
@@ -65,7 +82,9 @@ def torch_step(x: Tensor, cache: Tensor, weight: Tensor, bias: Tensor) -> tuple[
     return F.conv3d(stream, weight, bias, padding=(0, 1, 1)), stream[:, :, -2:].clone()
 
 
-def check_conv3d(result: tuple[Tensor, Tensor], x: Tensor, cache: Tensor, weight: Tensor, bias: Tensor) -> None:
+def check_conv3d(
+    result: tuple[Tensor, Tensor], x: Tensor, cache: Tensor, weight: Tensor, bias: Tensor
+) -> None:
     """A corner of y against float64 on the CPU, and the whole carry."""
     corner = [each[-1:, :, :, -7:, -7:].cpu().double() for each in (x, cache)]
     want = torch_step(corner[0], corner[1], weight[-16:].cpu().double(), bias[-16:].cpu().double())[0]
@@ -77,14 +96,20 @@ def check_conv3d(result: tuple[Tensor, Tensor], x: Tensor, cache: Tensor, weight
 def conv3d_row(shape: Shape, device: str, last: bool, columns: str) -> Row:
     batch, cin, cout, frames, height, width = shape
     x, cache = (normal(batch, cin, count, height, width, device=device) for count in (frames, 2))
-    weight, bias = normal(cout, cin, 3, 3, 3, device=device, scale=(27 * cin) ** -0.5), normal(cout, device=device, scale=0.1)
+    weight, bias = (
+        normal(cout, cin, 3, 3, 3, device=device, scale=(27 * cin) ** -0.5),
+        normal(cout, device=device, scale=0.1),
+    )
     tuned = channels_last(x), channels_last(cache), channels_last(weight), bias
     ours = tuned if last else (x, cache, weight, bias)
     # Without bf16 instructions PyTorch leaves oneDNN for a slow loop, so the fair peer there is fp32.
     peer_type = torch.bfloat16 if device == "cuda" or torch.cpu._is_avx512_bf16_supported() else torch.float32
     stream, bare_weight = torch.cat([tuned[1], tuned[0]], 2).to(peer_type), tuned[2].to(peer_type)
     step = convstep.causal_conv3d_cache_step
-    calls: dict[str, Callable[[], Any]] = {"convstep": lambda: step(*ours), "fast": lambda: step(*ours, math="fast")}
+    calls: dict[str, Callable[[], Any]] = {
+        "convstep": lambda: step(*ours),
+        "fast": lambda: step(*ours, math="fast"),
+    }
     if columns != "few":
         packed = convstep.pack_weight(ours[2])
         calls["packed"] = lambda: step(ours[0], ours[1], packed, bias)
@@ -92,7 +117,9 @@ def conv3d_row(shape: Shape, device: str, last: bool, columns: str) -> Row:
         check_conv3d(call(), *ours)
     calls["bare"] = lambda: F.conv3d(stream, bare_weight, padding=(0, 1, 1))
     if columns != "few":
-        plain_peer, tuned_peer = ([each.to(peer_type) for each in tensors] for tensors in ((x, cache, weight, bias), tuned))
+        plain_peer, tuned_peer = (
+            [each.to(peer_type) for each in tensors] for tensors in ((x, cache, weight, bias), tuned)
+        )
         calls |= {"torch": lambda: torch_step(*plain_peer), "torch_last": lambda: torch_step(*tuned_peer)}
     if columns == "options":
         residual, half = step(*ours)[0], [each.half() for each in ours]
@@ -107,13 +134,17 @@ def conv3d_row(shape: Shape, device: str, last: bool, columns: str) -> Row:
 
 def eager_conv1d(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     window = torch.cat([state, x[..., None]], -1)
-    return F.silu((window.float() * weight.float()).sum(-1) + bias.float()).to(x.dtype), window[..., 1:].contiguous()
+    return F.silu((window.float() * weight.float()).sum(-1) + bias.float()).to(x.dtype), window[
+        ..., 1:
+    ].contiguous()
 
 
 def conv1d_data(rows: int, channels: int, device: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return (
-        normal(rows, channels, device=device), normal(rows, channels, 3, device=device),
-        normal(channels, 4, device=device, scale=0.5), normal(channels, device=device, scale=0.1),
+        normal(rows, channels, device=device),
+        normal(rows, channels, 3, device=device),
+        normal(channels, 4, device=device, scale=0.5),
+        normal(channels, device=device, scale=0.1),
     )
 
 
@@ -125,7 +156,9 @@ def conv1d_row(shape: Shape, device: str, compiled: Callable[..., object] | None
     source, target = (normal(4 * x.numel(), device=device) for _ in range(2))
     calls: dict[str, Callable[[], object]] = {
         "convstep": lambda: convstep.causal_conv1d_decode_step(*data),
-        "in_place": lambda: convstep.vllm.causal_conv1d_update(y, state_out, weight, bias, True, null_block_id=None),
+        "in_place": lambda: convstep.vllm.causal_conv1d_update(
+            y, state_out, weight, bias, True, null_block_id=None
+        ),
         "copy": lambda: target.copy_(source),
         "eager": lambda: eager_conv1d(*data),
     }
@@ -135,13 +168,19 @@ def conv1d_row(shape: Shape, device: str, compiled: Callable[..., object] | None
         from causal_conv1d import causal_conv1d_update
 
         calls["causal_conv1d"] = lambda: causal_conv1d_update(x, state, weight, bias, "silu")
-    return {"shape": shape} | {name: 16 * x.numel() / 1e9 / seconds(call, device) for name, call in calls.items()}
+    return {"shape": shape} | {
+        name: 16 * x.numel() / 1e9 / seconds(call, device) for name, call in calls.items()
+    }
 
 
 def host_time() -> Iterator[Row]:
     """Microseconds that an eager call takes to return. The card keeps up at this size."""
     data = conv1d_data(1, 8192, "cuda")
-    for call in (convstep.causal_conv1d_decode_step, convstep.causal_conv1d_update, convstep.vllm.causal_conv1d_update):
+    for call in (
+        convstep.causal_conv1d_decode_step,
+        convstep.causal_conv1d_update,
+        convstep.vllm.causal_conv1d_update,
+    ):
         times = []
         for _ in range(20):
             torch.cuda.synchronize()
@@ -152,7 +191,9 @@ def host_time() -> Iterator[Row]:
         yield {"shape": f"{call.__module__}.{call.__name__}", "convstep": statistics.median(times)}
 
 
-def pool(slots: int, channels: int, columns: int, planar: bool, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+def pool(
+    slots: int, channels: int, columns: int, planar: bool, dtype: torch.dtype = torch.bfloat16
+) -> Tensor:
     if planar:
         return normal(slots, columns, channels, device="cuda", dtype=dtype).transpose(1, 2)
     return normal(slots, channels, columns, device="cuda", dtype=dtype)
@@ -164,7 +205,10 @@ def serving_latency(rows: int, planar: bool) -> float:
     slots = torch.randperm(2 * rows, device="cuda", dtype=torch.int32)[:rows]
 
     def decode() -> list[Tensor]:
-        return [convstep.causal_conv1d_update(x, states, w, b, "silu", None, slots) for x, _, w, b, states in layers]
+        return [
+            convstep.causal_conv1d_update(x, states, w, b, "silu", None, slots)
+            for x, _, w, b, states in layers
+        ]
 
     return graph_seconds(decode) / len(layers) * 1e6
 
@@ -175,7 +219,11 @@ def serving_variants(planar: bool) -> Row:
     x, _, weight, bias = conv1d_data(rows, channels, "cuda")
     slots = torch.randperm(rows, device="cuda", dtype=torch.int32)
     steps, accepted = torch.arange(rows + 1, device="cuda", dtype=torch.int32), slots % 3 + 1
-    plain, wide, longer = pool(rows, channels, 3, planar), pool(rows, channels, 3, planar, torch.float32), pool(rows, channels, 4, planar)
+    plain, wide, longer = (
+        pool(rows, channels, 3, planar),
+        pool(rows, channels, 3, planar, torch.float32),
+        pool(rows, channels, 4, planar),
+    )
     drafts, roomy = normal(3 * rows, channels, device="cuda"), pool(rows, channels, 5, planar)
     unaligned, triples = normal(rows, channels + 3, device="cuda")[:, 1:-2], 3 * steps
     update, vllm = convstep.causal_conv1d_update, convstep.vllm.causal_conv1d_update
@@ -183,7 +231,10 @@ def serving_variants(planar: bool) -> Row:
         "plain": (16, lambda: update(x, plain, weight, bias, "silu", None, slots)),
         "fp32_state": (28, lambda: update(x, wide, weight, bias, "silu", None, slots)),
         "L=W": (18 if planar else 20, lambda: update(x, longer, weight, bias, "silu", None, slots)),
-        "speculation": (28 if planar else 32, lambda: vllm(drafts, roomy, weight, bias, True, slots, accepted, triples, 3, None)),
+        "speculation": (
+            28 if planar else 32,
+            lambda: vllm(drafts, roomy, weight, bias, True, slots, accepted, triples, 3, None),
+        ),
         "varlen": (16, lambda: vllm(x, plain, weight, bias, True, slots, None, steps, 1, None)),
         "unaligned": (16, lambda: vllm(unaligned, plain, weight, bias, True, slots, null_block_id=None)),
         "ring_as_plain": (16, lambda: update(x, plain, weight, bias, "silu", slots, slots)),
@@ -191,33 +242,58 @@ def serving_variants(planar: bool) -> Row:
     target = torch.empty_like(longer)
     copy = seconds(lambda: target.copy_(longer), "cuda") / 16
     name = "(slots, L, D)" if planar else "(slots, D, L)"
-    return {"shape": name} | {key: size * copy / seconds(call, "cuda") for key, (size, call) in variants.items()}
+    return {"shape": name} | {
+        key: size * copy / seconds(call, "cuda") for key, (size, call) in variants.items()
+    }
 
 
 def sections(options: argparse.Namespace) -> Iterator[tuple[str, str, Iterator[Row]]]:
     device = options.device
     for name in options.sets:
         if name in CONV3D or name in ("regime", "layers"):
-            shapes = CONV3D.get(name) or (regime() if name == "regime" else real_layers(options.models, device))
+            shapes = CONV3D.get(name) or (
+                regime() if name == "regime" else real_layers(options.models, device)
+            )
             columns = "options" if name == "benchmark" else "few" if options.brief else "all"
-            yield f"conv3d {name}", "TFLOP/s", (conv3d_row(shape, device, name == "layers", columns) for shape in shapes)
+            yield (
+                f"conv3d {name}",
+                "TFLOP/s",
+                (conv3d_row(shape, device, name == "layers", columns) for shape in shapes),
+            )
         if name in CONV1D:
             compiled = None if options.brief else torch.compile(eager_conv1d, dynamic=True)
             yield f"conv1d {name}", "GB/s", (conv1d_row(shape, device, compiled) for shape in CONV1D[name])
         if name == "serving":
             yield "host time", "us", host_time()
-            yield "serving latency", "us", (
-                {"shape": rows, "slots_D_L": serving_latency(rows, False), "slots_L_D": serving_latency(rows, True)}
-                for rows in (1, 16, 64, 256, 1024)
+            yield (
+                "serving latency",
+                "us",
+                (
+                    {
+                        "shape": rows,
+                        "slots_D_L": serving_latency(rows, False),
+                        "slots_L_D": serving_latency(rows, True),
+                    }
+                    for rows in (1, 16, 64, 256, 1024)
+                ),
             )
             yield "serving variants", "of a copy", map(serving_variants, (False, True))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sets", nargs="*", type=str.lower, help=f"{', '.join(CONV3D)}, regime, layers or serving")
-    parser.add_argument("--device", choices=["cuda", "cpu"], type=str.lower, default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--models", nargs="+", default=["wan"], help="the start of names in decoder_layers.csv")
+    parser.add_argument(
+        "sets", nargs="*", type=str.lower, help=f"{', '.join(CONV3D)}, regime, layers or serving"
+    )
+    parser.add_argument(
+        "--device",
+        choices=["cuda", "cpu"],
+        type=str.lower,
+        default="cuda" if torch.cuda.is_available() else "cpu",
+    )
+    parser.add_argument(
+        "--models", nargs="+", default=["wan"], help="the start of names in decoder_layers.csv"
+    )
     parser.add_argument("--brief", action="store_true", help="only the fastest peer, and no torch.compile")
     parser.add_argument("--json", type=Path, help="where to write the results")
     options = parser.parse_args()
@@ -227,14 +303,30 @@ def main() -> None:
         parser.error(f"there is no set {unknown.pop()!r} on {options.device}")
 
     torch.backends.cudnn.benchmark = True
-    machine = torch.cuda.get_device_name() if options.device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
-    report: Row = {"machine": machine, "torch": torch.__version__, "cudnn": torch.backends.cudnn.version(), "sections": {}}
+    machine = (
+        torch.cuda.get_device_name()
+        if options.device == "cuda"
+        else f"CPU, {torch.get_num_threads()} threads"
+    )
+    report: Row = {
+        "machine": machine,
+        "torch": torch.__version__,
+        "cudnn": torch.backends.cudnn.version(),
+        "sections": {},
+    }
     for title, unit, rows in sections(options):
         print(f"\n{title}, {unit}")
         done: list[Row] = []
         for row in rows:
-            done.append({key: value if key == "shape" else float(f"{value:.4g}") for key, value in row.items()})
-            print("  ".join(f"{value}" if key == "shape" else f"{key} {value:g}" for key, value in done[-1].items()), flush=True)
+            done.append(
+                {key: value if key == "shape" else float(f"{value:.4g}") for key, value in row.items()}
+            )
+            print(
+                "  ".join(
+                    f"{value}" if key == "shape" else f"{key} {value:g}" for key, value in done[-1].items()
+                ),
+                flush=True,
+            )
         report["sections"][title] = {"unit": unit, "rows": done}
         if options.json:
             options.json.write_text(json.dumps(report) + "\n")

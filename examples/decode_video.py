@@ -10,8 +10,14 @@ import torch
 import convstep
 
 WAN_22 = {
-    "base_dim": 160, "decoder_base_dim": 256, "z_dim": 48, "is_residual": True, "in_channels": 12,
-    "out_channels": 12, "patch_size": 2, "scale_factor_spatial": 16,
+    "base_dim": 160,
+    "decoder_base_dim": 256,
+    "z_dim": 48,
+    "is_residual": True,
+    "in_channels": 12,
+    "out_channels": 12,
+    "patch_size": 2,
+    "scale_factor_spatial": 16,
 }
 # The class, and the published model's configuration where it is not the default.
 FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -56,7 +62,9 @@ def main() -> None:
             vae = getattr(diffusers, name)(**config)
     vae = vae.to(device).bfloat16().eval()
     channels, scale = vae.config.get("z_dim") or vae.config.latent_channels, vae.spatial_compression_ratio
-    latents = torch.randn(1, channels, (frames + 3) // 4, height // scale, width // scale, device=device).bfloat16()
+    latents = torch.randn(
+        1, channels, (frames + 3) // 4, height // scale, width // scale, device=device
+    ).bfloat16()
 
     with torch.inference_mode():
         stock = timed_decode("stock", vae, latents)

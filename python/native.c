@@ -5,7 +5,8 @@
 
 #include "convstep.h"
 
-static PyObject *to_dlpack, *tensor_type;
+static PyTypeObject *tensor_type;
+static const DLPackExchangeAPI *exchange;
 
 /* The arguments of a call, which are taken in order. After a failure nothing more is read. */
 typedef struct {
@@ -51,7 +52,8 @@ static convstep_dtype dtype_of(DLDataType type) {
 }
 
 /* `format` takes the argument's name and then one of its attributes. */
-static void refuse(PyObject *kind, const char *format, const char *name, PyObject *object, const char *attribute) {
+static void refuse(PyObject *kind, const char *format, const char *name, PyObject *object,
+                   const char *attribute) {
   PyErr_Clear();
   PyObject *value = PyObject_GetAttrString(object, attribute);
   if (value)
@@ -59,17 +61,20 @@ static void refuse(PyObject *kind, const char *format, const char *name, PyObjec
   Py_XDECREF(value);
 }
 
-static bool read_view(reader *r, const char *name, PyObject *object, const DLTensor *tensor, convstep_tensor *view) {
+static bool read_view(reader *r, const char *name, PyObject *object, const DLTensor *tensor,
+                      convstep_tensor *view) {
   if (!r->first_tensor) {
     r->first_tensor = name;
     r->device = tensor->device;
   }
-  if (tensor->device.device_type != r->device.device_type || tensor->device.device_id != r->device.device_id) {
+  if (tensor->device.device_type != r->device.device_type ||
+      tensor->device.device_id != r->device.device_id) {
     refuse(PyExc_ValueError, "%s is on %S, expected the device of x", name, object, "device");
   } else if (tensor->ndim < 1 || tensor->ndim > CONVSTEP_MAX_RANK) {
     refuse(PyExc_ValueError, "%s has %S dimensions, which no argument has", name, object, "ndim");
   } else {
-    *view = convstep_dense((char *)tensor->data + tensor->byte_offset, dtype_of(tensor->dtype), tensor->ndim, tensor->shape);
+    *view = convstep_dense((char *)tensor->data + tensor->byte_offset, dtype_of(tensor->dtype), tensor->ndim,
+                           tensor->shape);
     if (tensor->strides)
       memcpy(view->strides, tensor->strides, (size_t)tensor->ndim * sizeof(int64_t));
     return true;
@@ -83,17 +88,15 @@ static convstep_tensor take_tensor(reader *r, const char *name) {
   PyObject *object = take(r);
   if (!object || object == Py_None)
     return view;
-  PyObject *capsule = PyObject_CallFunctionObjArgs(to_dlpack, object, NULL);
-  const DLManagedTensor *managed = capsule ? PyCapsule_GetPointer(capsule, "dltensor") : NULL;
-  r->failed = !managed || !read_view(r, name, object, &managed->dl_tensor, &view);
-  Py_XDECREF(capsule);
-  if (!managed) {
-    PyErr_Clear();
-    if (PyObject_IsInstance(object, tensor_type) == 1)
-      refuse(PyExc_ValueError, "%s, on %S, is no dense tensor in memory", name, object, "device");
-    else
-      refuse(PyExc_TypeError, "%s is a %S, expected a torch.Tensor", name, (PyObject *)Py_TYPE(object), "__name__");
-  }
+  DLTensor tensor;
+  r->failed = true;
+  if (!PyObject_TypeCheck(object, tensor_type))
+    refuse(PyExc_TypeError, "%s is a %S, expected a torch.Tensor", name, (PyObject *)Py_TYPE(object),
+           "__name__");
+  else if (exchange->dltensor_from_py_object_no_sync(object, &tensor) != 0)
+    refuse(PyExc_ValueError, "%s, on %S, is no dense tensor in memory", name, object, "device");
+  else
+    r->failed = !read_view(r, name, object, &tensor, &view);
   return view;
 }
 
@@ -101,15 +104,16 @@ static convstep_tensor take_tensor(reader *r, const char *name) {
 static convstep_tensor take_operand(reader *r, const char *name) {
   const convstep_tensor view = take_tensor(r, name);
   if (!r->failed && view.rank && !view.dtype) {
-    refuse(PyExc_TypeError, "%s is %S; data may be bfloat16, float16 or float32, and indices int32", name, r->next[-1], "dtype");
+    refuse(PyExc_TypeError, "%s is %S; data may be bfloat16, float16 or float32, and indices int32", name,
+           r->next[-1], "dtype");
     r->failed = true;
   }
   return view;
 }
 
 static PyObject *raise(convstep_status status) {
-  PyObject *kind = status == CONVSTEP_ERROR_DTYPE          ? PyExc_TypeError
-                   : status <= CONVSTEP_ERROR_OVERLAP      ? PyExc_ValueError
+  PyObject *kind = status == CONVSTEP_ERROR_DTYPE         ? PyExc_TypeError
+                   : status <= CONVSTEP_ERROR_OVERLAP     ? PyExc_ValueError
                    : status == CONVSTEP_ERROR_UNSUPPORTED ? PyExc_NotImplementedError
                    : status == CONVSTEP_ERROR_MEMORY      ? PyExc_MemoryError
                                                           : PyExc_RuntimeError;
@@ -117,10 +121,14 @@ static PyObject *raise(convstep_status status) {
   return NULL;
 }
 
-static PyObject *finish(convstep_status status) { return status == CONVSTEP_OK ? Py_NewRef(Py_None) : raise(status); }
+static PyObject *finish(convstep_status status) {
+  return status == CONVSTEP_OK ? Py_NewRef(Py_None) : raise(status);
+}
 
 /* A CUDA step only queues work, in less time than it could take to get the GIL back. */
-static PyThreadState *leave_python(const reader *r) { return r->device.device_type == kDLCPU ? PyEval_SaveThread() : NULL; }
+static PyThreadState *leave_python(const reader *r) {
+  return r->device.device_type == kDLCPU ? PyEval_SaveThread() : NULL;
+}
 
 static void return_to_python(PyThreadState *state) {
   if (state)
@@ -129,7 +137,8 @@ static void return_to_python(PyThreadState *state) {
 
 /* Calls the next argument for a tensor of `bytes` bytes, and returns that. */
 static PyObject *allocate(reader *r, size_t bytes, void **memory) {
-  PyObject *allocator = take(r), *tensor = allocator ? PyObject_CallFunction(allocator, "n", (Py_ssize_t)bytes) : NULL;
+  PyObject *allocator = take(r),
+           *tensor = allocator ? PyObject_CallFunction(allocator, "n", (Py_ssize_t)bytes) : NULL;
   reader result = {&tensor, &tensor + 1, !tensor};
   *memory = take_tensor(&result, "workspace").data;
   if (result.failed)
@@ -139,12 +148,15 @@ static PyObject *allocate(reader *r, size_t bytes, void **memory) {
 
 /* ---- Contexts ---- */
 
-static void destroy_context(PyObject *capsule) { convstep_context_destroy(PyCapsule_GetPointer(capsule, "convstep_context")); }
+static void destroy_context(PyObject *capsule) {
+  convstep_context_destroy(PyCapsule_GetPointer(capsule, "convstep_context"));
+}
 
 static PyObject *open_context(PyObject *module, PyObject *arguments) {
   convstep_context_options options = {.struct_size = sizeof options, .trust_pointers = true};
   convstep_context *context = NULL;
-  if (!PyArg_ParseTuple(arguments, "iiiz", &options.backend, &options.device, &options.threads, &options.kernel))
+  if (!PyArg_ParseTuple(arguments, "iiiz", &options.backend, &options.device, &options.threads,
+                        &options.kernel))
     return NULL;
   const convstep_status status = convstep_context_create(&options, &context);
   if (status != CONVSTEP_OK)
@@ -163,7 +175,9 @@ static PyObject *kernel_at(PyObject *module, PyObject *const *arguments, Py_ssiz
   if (r.failed)
     return NULL;
   const convstep_status status = convstep_kernel_at(context, index, &k);
-  return status != CONVSTEP_OK || !k.name ? finish(status) : Py_BuildValue("siNz", k.name, k.operation, PyBool_FromLong(k.is_variant), k.unavailable);
+  return status != CONVSTEP_OK || !k.name
+             ? finish(status)
+             : Py_BuildValue("siNz", k.name, k.operation, PyBool_FromLong(k.is_variant), k.unavailable);
 }
 
 /* ---- Operations ---- */
@@ -185,7 +199,8 @@ static PyObject *pack(PyObject *module, PyObject *const *arguments, Py_ssize_t c
   PyThreadState *state = leave_python(&r);
   status = convstep_conv3d_pack(context, &a, &packed);
   return_to_python(state);
-  PyObject *result = status == CONVSTEP_OK ? Py_BuildValue("Oy#", buffer, &packed, (Py_ssize_t)sizeof packed) : raise(status);
+  PyObject *result = status == CONVSTEP_OK ? Py_BuildValue("Oy#", buffer, &packed, (Py_ssize_t)sizeof packed)
+                                           : raise(status);
   Py_DECREF(buffer);
   return result;
 }
@@ -201,8 +216,7 @@ static PyObject *conv3d(PyObject *module, PyObject *const *arguments, Py_ssize_t
   PyObject *record = take(&r);
   if (record && PyBytes_Check(record) && PyBytes_Size(record) == sizeof packed)
     a.packed_weight = memcpy(&packed, PyBytes_AsString(record), sizeof packed);
-  const convstep_tensor weight = a.packed_weight ? take_tensor(&r, "weight") : take_operand(&r, "weight");
-  a.weight = a.packed_weight ? a.weight : weight;
+  a.weight = a.packed_weight ? take_tensor(&r, "weight") : take_operand(&r, "weight");
   a.bias = take_operand(&r, "bias");
   a.residual = take_operand(&r, "residual");
   a.y = take_operand(&r, "y");
@@ -212,11 +226,15 @@ static PyObject *conv3d(PyObject *module, PyObject *const *arguments, Py_ssize_t
   a.math = (convstep_math)take_integer(&r);
   if (r.failed)
     return NULL;
+  if (a.packed_weight)
+    a.weight = (convstep_tensor){0}; /* only its device had to be checked */
 
   convstep_plan plan = {.struct_size = sizeof plan};
   convstep_status status = convstep_conv3d_plan(context, &a, &plan);
   a.workspace_bytes = plan.workspace_bytes;
-  PyObject *workspace = status != CONVSTEP_OK ? raise(status) : a.workspace_bytes ? allocate(&r, a.workspace_bytes, &a.workspace) : Py_NewRef(Py_None);
+  PyObject *workspace = status != CONVSTEP_OK ? raise(status)
+                        : a.workspace_bytes   ? allocate(&r, a.workspace_bytes, &a.workspace)
+                                              : Py_NewRef(Py_None);
   if (!workspace)
     return NULL;
   PyThreadState *state = leave_python(&r);
@@ -278,20 +296,32 @@ static PyObject *norm_silu(PyObject *module, PyObject *const *arguments, Py_ssiz
 
 /* ---- The module ---- */
 
-static PyObject *import_from(const char *module_name, const char *name) {
-  PyObject *module = PyImport_ImportModule(module_name), *value = module ? PyObject_GetAttrString(module, name) : NULL;
-  Py_XDECREF(module);
-  return value;
+static bool find_torch(void) {
+  PyObject *torch = PyImport_ImportModule("torch"),
+           *type = torch ? PyObject_GetAttrString(torch, "Tensor") : NULL;
+  PyObject *capsule = type ? PyObject_GetAttrString(type, "__dlpack_c_exchange_api__") : NULL;
+  exchange = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
+  tensor_type = (PyTypeObject *)type;
+  if (type && !exchange)
+    PyErr_SetString(PyExc_ImportError, "convstep needs PyTorch 2.11 or later");
+  Py_XDECREF(capsule);
+  Py_XDECREF(torch);
+  return exchange;
 }
 
-#define FAST(function) {#function, (PyCFunction)(void (*)(void))(function), METH_FASTCALL}
+#define FAST(function)                                                                                       \
+  { #function, (PyCFunction)(void (*)(void))(function), METH_FASTCALL }
 
 PyMODINIT_FUNC PyInit__native(void) {
-  static PyMethodDef methods[] = {{"open_context", open_context, METH_VARARGS}, FAST(kernel_at), FAST(pack), FAST(conv3d), FAST(conv1d), FAST(norm_silu), {0}};
+  static PyMethodDef methods[] = {{"open_context", open_context, METH_VARARGS},
+                                  FAST(kernel_at),
+                                  FAST(pack),
+                                  FAST(conv3d),
+                                  FAST(conv1d),
+                                  FAST(norm_silu),
+                                  {0}};
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "convstep._native", NULL, -1, methods};
-  tensor_type = import_from("torch", "Tensor");
-  to_dlpack = tensor_type ? import_from("torch.utils.dlpack", "to_dlpack") : NULL;
-  PyObject *module = to_dlpack ? PyModule_Create(&definition) : NULL;
+  PyObject *module = find_torch() ? PyModule_Create(&definition) : NULL;
   if (module && PyModule_AddStringConstant(module, "version", convstep_version()) < 0)
     Py_CLEAR(module);
   return module;

@@ -8,7 +8,7 @@
 namespace convstep {
 namespace {
 
-constexpr int kMaxThreads = 128, kLag = CS_MAX_TAPS - 1;
+constexpr int kMaxThreads = CS_CONV1D_THREADS, kLag = CS_MAX_TAPS - 1;
 
 // Adjacent elements, which stay packed in registers and move in the widest accesses that their size allows.
 template <class Bits, int Count, int Bytes = sizeof(Bits) * Count>
@@ -71,6 +71,7 @@ public:
 
   CS_DEVICE Column get(int column) const { return load_run<Lanes, true>(from + column * from_step, 1); }
   CS_DEVICE void set(int column, const Column &values) { store_run<true>(to + column * to_step, 1, values); }
+  CS_DEVICE void unpack() const {}
   CS_DEVICE void flush() const {}
 
 private:
@@ -85,11 +86,14 @@ public:
   using Column = Run<Bits, Lanes>;
 
   CS_DEVICE State(const cs_conv1d &p, const cs_row &row, int channel)
-      : to(address_of<Bits>(p.state_out, row.write_slot, channel, 0)) {
-    const All all = load_run<Lanes * L, true>(address_of<Bits>(p.state, row.read_slot, channel, 0), 1);
+      : loaded(load_run<Lanes * L, true>(address_of<Bits>(p.state, row.read_slot, channel, 0), 1)),
+        to(address_of<Bits>(p.state_out, row.write_slot, channel, 0)) {}
+
+  // Apart from the load, so that other loads can start before this waits for it.
+  CS_DEVICE void unpack() {
     CS_UNROLL
     for (int i = 0; i < L; i++)
-      columns[i] = Column::of([&](int lane) { return all[lane * L + i]; });
+      columns[i] = Column::of([&](int lane) { return loaded[lane * L + i]; });
   }
 
   // Registers cannot be indexed at run time, so these look at every column.
@@ -113,6 +117,7 @@ public:
 
 private:
   using All = Run<Bits, Lanes * L>;
+  const All loaded;
   Column columns[L];
   Bits *to;
 
@@ -284,6 +289,15 @@ __global__ __launch_bounds__(kMaxThreads,
   }
 
   State<typename Stored::Bits, Lanes, L> state(p, row, channel);
+  const auto load_the_rest = [&] {
+    if (p.token_offsets.data)
+      token = load_token<Stored, Lanes, Plain>(p.x, index, channel, row.first_token);
+    if constexpr (!Plain)
+      filter.template load<Plain>(p, channel, 0);
+  };
+  if constexpr (L > 0)
+    load_the_rest();
+  state.unpack();
   Column window[kLag] = {};
   int column = row.history;
   CS_UNROLL
@@ -292,10 +306,8 @@ __global__ __launch_bounds__(kMaxThreads,
       window[i] = state.get(column);
       column = cs_next_column(&p, column);
     }
-  if (p.token_offsets.data)
-    token = load_token<Stored, Lanes, Plain>(p.x, index, channel, row.first_token);
-  if constexpr (!Plain)
-    filter.template load<Plain>(p, channel, 0);
+  if constexpr (L == 0)
+    load_the_rest();
 
   // Of the columns that stay, the newest are in the window already.
   const int from_window = min(row.kept, p.taps - 1);

@@ -8,7 +8,7 @@
 extern "C" {
 #endif
 
-enum { CS_MAX_INTERLEAVED_COLUMNS = 8 };
+enum { CS_MAX_INTERLEAVED_COLUMNS = 8, CS_CONV1D_THREADS = 128 };
 
 typedef struct cs_conv1d_params {
   cs_conv1d conv;

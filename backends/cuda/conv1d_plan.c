@@ -1,11 +1,9 @@
 /* The CUDA conv1d kernel's row: how wide its accesses can be, and its grid. */
 #include <limits.h>
-#include <stdlib.h>
 
 #include "conv1d.h"
 
 enum { WIDEST = 8, WIDE = 4, LAG = CS_MAX_TAPS - 1 };
-static int knob(const char *name, int value) { return getenv(name) ? atoi(getenv(name)) : value; }
 
 /* Whether runs of `count` elements can start at each outer index, and at each inner one if that counts. */
 static bool is_aligned(const cs_channels *t, int count, bool inner_counts) {
@@ -51,12 +49,9 @@ static bool is_plain(const cs_conv1d *p, int lanes) {
 static cs_conv1d_params choose(const cs_device *device, const cs_conv1d *p) {
   const int64_t per_processor = p->rows * p->channels / device->processors;
   cs_conv1d_params k = {.conv = *p,
-                        .threads = knob("K_THREADS", per_processor <= 256 ? 64 : 128),
-                        .prefetches = knob("K_PREFETCH", per_processor <= 2048)};
-  for (k.lanes = knob("K_LANES", per_processor <= 512     ? 2
-                                 : per_processor <= 65536 ? WIDE
-                                                          : WIDEST);
-       k.lanes > 1; k.lanes /= 2)
+                        .threads = per_processor <= 256 ? CS_CONV1D_THREADS / 2 : CS_CONV1D_THREADS,
+                        .prefetches = device->overlaps_launches && per_processor <= 8192};
+  for (k.lanes = per_processor <= 512 ? 2 : per_processor <= 65536 ? WIDE : WIDEST; k.lanes > 1; k.lanes /= 2)
     if ((k.plain = is_plain(p, k.lanes)))
       break;
   const bool keeps_tokens = p->state.dtype == p->x.dtype || p->state.dtype == CONVSTEP_F32;
@@ -64,7 +59,7 @@ static cs_conv1d_params choose(const cs_device *device, const cs_conv1d *p) {
     k.lanes =
         keeps_tokens && p->x.channel == 1 && p->y.channel == 1 && interleave_for(p, WIDE) >= 0 ? WIDE : 1;
   k.interleave = k.lanes == 1 ? 0 : interleave_for(p, k.lanes);
-  k.prefetches = k.prefetches && device->overlaps_launches;
+
   return k;
 }
 
@@ -81,7 +76,8 @@ static bool fold_rows(const cs_conv1d *p, cs_conv1d_params *folded) {
       p->rows < WIDEST || p->x.outer != width || p->y.outer != width || p->state.outer != LAG * width ||
       p->state_out.outer != LAG * width)
     return false;
-  *folded = (cs_conv1d_params){*p, WIDEST, LAG, .plain = true, .period = (int)width, .threads = 128};
+  *folded =
+      (cs_conv1d_params){*p, WIDEST, LAG, .plain = true, .period = (int)width, .threads = CS_CONV1D_THREADS};
   cs_conv1d *f = &folded->conv;
   f->rows /= WIDEST;
   f->channels *= WIDEST;
@@ -101,7 +97,9 @@ static void skip_rows(cs_conv1d *p, int64_t rows) {
 static const char *plan(const convstep_context *context, const cs_kernel *kernel, const cs_problem *problem,
                         cs_plan *plan) {
   const cs_conv1d *p = &problem->conv1d;
-  return p->rows * cs_ceil_div(p->channels, 128) > INT_MAX ? "the step needs more than 2^31 blocks" : NULL;
+  return p->rows * cs_ceil_div(p->channels, CS_CONV1D_THREADS) > INT_MAX
+             ? "the step needs more than 2^31 blocks"
+             : NULL;
 }
 
 static convstep_status run(const convstep_context *context, const cs_kernel *kernel,

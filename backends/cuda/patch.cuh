@@ -70,6 +70,12 @@ struct Gathered {
   }
 };
 
+// A warp's pixels share cache lines, so one channel a lane brings most of the next chunk into L2.
+CS_DEVICE void prefetch_next_chunk(const uint16_t *pixel, int64_t stride, int channels, int lane) {
+  if (pixel && CS_CHUNK + lane < channels)
+    prefetch_to_l2(pixel + (CS_CHUNK + lane) * stride);
+}
+
 // The frame of cache_out that a tile writes from its patches of stream frame `t`, or a negative number.
 // Several output frames read that frame, and the first of them has the duty.
 CS_DEVICE int carry_frame(const cs_conv3d &p, const Origin &origin, int t) {
@@ -105,7 +111,7 @@ CS_DEVICE void save_carry(const cs_conv3d &p, cs_layout layout, const Patch &pat
         CS_UNROLL
         for (int row = 0; row < kBatch; row++, to += out.row)
           if (top + row < rows)
-            store_streaming(to, quads[row]);
+            *reinterpret_cast<Quad *>(to) = quads[row];
       }
       continue;
     }
@@ -116,7 +122,7 @@ CS_DEVICE void save_carry(const cs_conv3d &p, cs_layout layout, const Patch &pat
       CS_UNROLL
       for (int c = 0; c < kGroup; c++, advance(element, out.channel))
         if (c < channels)
-          __stcs(element, static_cast<uint16_t>(quad.word[c / 2] >> c % 2 * 16));
+          __stwb(element, static_cast<uint16_t>(quad.word[c / 2] >> c % 2 * 16));
     }
   }
 }

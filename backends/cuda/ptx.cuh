@@ -49,11 +49,6 @@ CS_DEVICE void store_shared_element(uint32_t address, uint16_t element) {
   asm volatile("st.shared.b16 [%0], %1;" ::"r"(address), "h"(element) : "memory");
 }
 
-// For what nothing will read soon: L2 evicts it first.
-CS_DEVICE void store_streaming(void *to, const Quad &q) {
-  __stcs(static_cast<uint4 *>(to), make_uint4(q.word[0], q.word[1], q.word[2], q.word[3]));
-}
-
 // Lane 8m + i gives the address of row i of matrix m.
 template <bool Transposed> CS_DEVICE Quad load_matrices(uint32_t address) {
   Quad q;

@@ -9,7 +9,18 @@ from ._norm import norm_silu
 from .integrations import PatchReport, patch, unpatch
 
 __all__ = [
-    "CrossCheck", "KernelResult", "PackedWeight", "PatchReport", "__version__", "causal_conv1d_decode_step",
-    "causal_conv1d_update", "causal_conv3d_cache_step", "cross_check", "norm_silu", "pack_weight", "patch",
-    "unpatch", "vllm",
+    "CrossCheck",
+    "KernelResult",
+    "PackedWeight",
+    "PatchReport",
+    "__version__",
+    "causal_conv1d_decode_step",
+    "causal_conv1d_update",
+    "causal_conv3d_cache_step",
+    "cross_check",
+    "norm_silu",
+    "pack_weight",
+    "patch",
+    "unpatch",
+    "vllm",
 ]

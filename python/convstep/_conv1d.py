@@ -20,7 +20,9 @@ def renamed(error: Exception, **names: str) -> Exception:
 
 
 def _new_output(x: Tensor) -> Tensor:
-    return torch.empty_like(x, dtype=torch.float32) if forced.get() and is_unrounded() else torch.empty_like(x)
+    return (
+        torch.empty_like(x, dtype=torch.float32) if forced.get() and is_unrounded() else torch.empty_like(x)
+    )
 
 
 def _decode(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -30,7 +32,9 @@ def _decode(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None) -> tu
     return y, state_out
 
 
-_decode_op = torch.library.custom_op("convstep::conv1d_decode_step", _decode, mutates_args=(), tags=KEEPS_LAYOUT)
+_decode_op = torch.library.custom_op(
+    "convstep::conv1d_decode_step", _decode, mutates_args=(), tags=KEEPS_LAYOUT
+)
 _decode_op.register_fake(lambda x, state, weight, bias: (torch.empty_like(x), torch.empty_like(state)))
 
 
@@ -46,7 +50,7 @@ def causal_conv1d_decode_step(
         bias: (D).
     """
     step = _decode_op if is_traced(x, state, weight, bias) else _decode
-    if not isinstance(state, Tensor) or x.dim() != 2 or state.dim() != 3 or state.size(0) != x.size(0):
+    if not isinstance(state, Tensor) or x.ndim != 2 or state.ndim != 3 or state.shape[0] != x.shape[0]:
         expect_tensor("x", x, 2, "(B, D)")
         expect_tensor("state", state, 3, "(B, D, W - 1)")
         raise ValueError(f"state has {state.size(0)} rows, expected the {x.size(0)} of x")
@@ -54,7 +58,12 @@ def causal_conv1d_decode_step(
 
 
 def _update(
-    x: Tensor, conv_state: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, ring: Tensor | None,
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    silu: bool,
+    ring: Tensor | None,
     slots: Tensor | None,
 ) -> Tensor:
     context, stream = place(x)
@@ -66,13 +75,20 @@ def _update(
     return y
 
 
-_update_op = torch.library.custom_op("convstep::conv1d_update", _update, mutates_args=["conv_state"], tags=KEEPS_LAYOUT)
+_update_op = torch.library.custom_op(
+    "convstep::conv1d_update", _update, mutates_args=["conv_state"], tags=KEEPS_LAYOUT
+)
 _update_op.register_fake(lambda x, *others: torch.empty_like(x))
 
 
 def causal_conv1d_update(
-    x: Tensor, conv_state: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None,
-    cache_seqlens: Tensor | None = None, conv_state_indices: Tensor | None = None,
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    cache_seqlens: Tensor | None = None,
+    conv_state_indices: Tensor | None = None,
 ) -> Tensor:
     """Updates a pool of states in place and returns a new `y`, as the causal-conv1d package does.
 

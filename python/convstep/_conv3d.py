@@ -54,20 +54,41 @@ def _outputs(x: Tensor, out_channels: int, return_cache: bool) -> tuple[Tensor, 
 
 
 def _step(
-    x: Tensor, cache: Tensor | None, weight: Tensor, bias: Tensor | None, residual: Tensor | None,
-    packed_channels: int, history: int, padding: int, math: int, return_cache: bool,
+    x: Tensor,
+    cache: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    packed_channels: int,
+    history: int,
+    padding: int,
+    math: int,
+    return_cache: bool,
 ) -> tuple[Tensor, Tensor]:
     """If `packed_channels` is not 0, `weight` is a packed buffer for that many output channels."""
     record = _records[weight.data_ptr()] if packed_channels else None
     y, cache_out = _outputs(x, packed_channels or weight.shape[0], return_cache)
     _native.conv3d(
-        *place(x), x, cache, record, weight, bias, residual, y, cache_out if return_cache else None,
-        history, padding, math, partial(_bytes_on, x.device),
+        *place(x),
+        x,
+        cache,
+        record,
+        weight,
+        bias,
+        residual,
+        y,
+        cache_out if return_cache else None,
+        history,
+        padding,
+        math,
+        partial(_bytes_on, x.device),
     )
     return y, cache_out
 
 
-_op = torch.library.custom_op("convstep::conv3d_cache_step", _step, mutates_args=(), tags=[torch.Tag.needs_fixed_stride_order])
+_op = torch.library.custom_op(
+    "convstep::conv3d_cache_step", _step, mutates_args=(), tags=[torch.Tag.needs_fixed_stride_order]
+)
 _op.register_fake(
     lambda x, cache, weight, bias, residual, packed_channels, history, padding, math, return_cache: _outputs(
         x, packed_channels or weight.shape[0], return_cache
@@ -77,18 +98,40 @@ _op.register_fake(
 
 @overload
 def causal_conv3d_cache_step(
-    x: Tensor, cache: Tensor | None, weight: Tensor | PackedWeight, bias: Tensor | None = ..., *,
-    history: str = ..., padding: str = ..., residual: Tensor | None = ..., return_cache: Literal[True] = ...,
+    x: Tensor,
+    cache: Tensor | None,
+    weight: Tensor | PackedWeight,
+    bias: Tensor | None = ...,
+    *,
+    history: str = ...,
+    padding: str = ...,
+    residual: Tensor | None = ...,
+    return_cache: Literal[True] = ...,
     math: str = ...,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def causal_conv3d_cache_step(
-    x: Tensor, cache: Tensor | None, weight: Tensor | PackedWeight, bias: Tensor | None = ..., *,
-    history: str = ..., padding: str = ..., residual: Tensor | None = ..., return_cache: bool, math: str = ...,
+    x: Tensor,
+    cache: Tensor | None,
+    weight: Tensor | PackedWeight,
+    bias: Tensor | None = ...,
+    *,
+    history: str = ...,
+    padding: str = ...,
+    residual: Tensor | None = ...,
+    return_cache: bool,
+    math: str = ...,
 ) -> tuple[Tensor, Tensor | None]: ...
 def causal_conv3d_cache_step(
-    x: Tensor, cache: Tensor | None, weight: Tensor | PackedWeight, bias: Tensor | None = None, *,
-    history: str = "zeros", padding: str = "zeros", residual: Tensor | None = None, return_cache: bool = True,
+    x: Tensor,
+    cache: Tensor | None,
+    weight: Tensor | PackedWeight,
+    bias: Tensor | None = None,
+    *,
+    history: str = "zeros",
+    padding: str = "zeros",
+    residual: Tensor | None = None,
+    return_cache: bool = True,
     math: str = "exact",
 ) -> tuple[Tensor, Tensor | None]:
     """A causal 3 x 3 x 3 convolution of one chunk of a stream. Returns `y` and the next chunk's cache.
@@ -112,7 +155,15 @@ def causal_conv3d_cache_step(
         expect_tensor("weight", weight, 5, "(Cout, Cin, 3, 3, 3)")
         values, packed_channels = weight, 0
     y, cache_out = step(
-        x, cache, values, bias, residual, packed_channels, choose("history", history, FILLS),
-        choose("padding", padding, FILLS), choose("math", math, MATH), bool(return_cache),
+        x,
+        cache,
+        values,
+        bias,
+        residual,
+        packed_channels,
+        choose("history", history, FILLS),
+        choose("padding", padding, FILLS),
+        choose("math", math, MATH),
+        bool(return_cache),
     )
     return y, cache_out if return_cache else None

@@ -64,7 +64,9 @@ class CrossCheck:
         return self.ok
 
     def __repr__(self) -> str:
-        title = f"{self.operation} against the fp32 reference, gate {self.gate:g}: {'ok' if self.ok else 'MISS'}"
+        title = (
+            f"{self.operation} against the fp32 reference, gate {self.gate:g}: {'ok' if self.ok else 'MISS'}"
+        )
         heading = "backend kernel      error     carry    verdict  worst element"
         return "\n".join([title, heading, *map(str, self.results)])
 
@@ -84,7 +86,9 @@ def _run(
     op: Callable[..., Any], arguments: dict[str, Any], choice: Forced, device: torch.device
 ) -> tuple[Tensor, Tensor | None]:
     """Returns y and the carry, on the CPU."""
-    copies = {name: _copy_to(each, device) if isinstance(each, Tensor) else each for name, each in arguments.items()}
+    copies = {
+        name: _copy_to(each, device) if isinstance(each, Tensor) else each for name, each in arguments.items()
+    }
     token = forced.set(choice)
     try:
         result = op(**copies)
@@ -104,7 +108,11 @@ def _kernels(backend: int, device: torch.device, operation: int) -> Iterator[tup
 
 
 def _judge(
-    backend: str, kernel: str, got: tuple[Tensor, Tensor | None], want: tuple[Tensor, Tensor | None], gate: float
+    backend: str,
+    kernel: str,
+    got: tuple[Tensor, Tensor | None],
+    want: tuple[Tensor, Tensor | None],
+    gate: float,
 ) -> KernelResult:
     carry_exact = got[1] is None or want[1] is None or torch.equal(got[1], want[1])
     if want[0].numel() == 0:
@@ -112,7 +120,16 @@ def _judge(
     difference = (got[0].double() - want[0]).abs()
     error = float(difference.norm() / want[0].double().norm()) if difference.any() else 0.0
     index = tuple(int(i) for i in torch.unravel_index(difference.argmax(), difference.shape))
-    return KernelResult(backend, kernel, None, error, float(difference[index]), index, carry_exact, error <= gate and carry_exact)
+    return KernelResult(
+        backend,
+        kernel,
+        None,
+        error,
+        float(difference[index]),
+        index,
+        carry_exact,
+        error <= gate and carry_exact,
+    )
 
 
 def cross_check(op: Callable[..., Any], *tensors: Any, **options: Any) -> CrossCheck:
@@ -132,7 +149,9 @@ def cross_check(op: Callable[..., Any], *tensors: Any, **options: Any) -> CrossC
     backends = [(CPU, cpu)]
     if torch.cuda.is_available():
         x = arguments["x"]
-        backends.insert(0, (CUDA, x.device if x.is_cuda else torch.device("cuda", torch.cuda.current_device())))
+        backends.insert(
+            0, (CUDA, x.device if x.is_cuda else torch.device("cuda", torch.cuda.current_device()))
+        )
     results = []
     for backend, device in backends:
         try:
@@ -144,5 +163,7 @@ def cross_check(op: Callable[..., Any], *tensors: Any, **options: Any) -> CrossC
                 got = None if reason else _run(op, arguments, Forced(backend, name), device)
             except NotImplementedError as declined:
                 got, reason = None, str(declined).rpartition(": ")[2]
-            results.append(_judge(device.type, name, got, want, gate) if got else KernelResult(device.type, name, reason))
+            results.append(
+                _judge(device.type, name, got, want, gate) if got else KernelResult(device.type, name, reason)
+            )
     return CrossCheck(op.__name__, gate, tuple(results))

@@ -14,17 +14,42 @@ def pack(
     context: Context, stream: int, weight: Tensor, math: int, allocate: Callable[[int], Tensor], /
 ) -> tuple[Tensor, bytes]: ...
 def conv3d(
-    context: Context, stream: int, x: Tensor, cache: Tensor | None, record: bytes | None, weight: Tensor,
-    bias: Tensor | None, residual: Tensor | None, y: Tensor, cache_out: Tensor | None, history: int,
-    padding: int, math: int, allocate: Callable[[int], Tensor], /,
+    context: Context,
+    stream: int,
+    x: Tensor,
+    cache: Tensor | None,
+    record: bytes | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    y: Tensor,
+    cache_out: Tensor | None,
+    history: int,
+    padding: int,
+    math: int,
+    allocate: Callable[[int], Tensor],
+    /,
 ) -> None:
     """With a `record`, `weight` is the buffer that it refers to."""
 
 def conv1d(
-    context: Context, stream: int, x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor,
-    state_out: Tensor, silu: bool, slots: Tensor | None = ..., ring_positions: Tensor | None = ...,
-    accepted_tokens: Tensor | None = ..., token_offsets: Tensor | None = ..., read_choice: Tensor | None = ...,
-    write_choice: Tensor | None = ..., null_slot: int = ..., /,
+    context: Context,
+    stream: int,
+    x: Tensor,
+    state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    y: Tensor,
+    state_out: Tensor,
+    silu: bool,
+    slots: Tensor | None = ...,
+    ring_positions: Tensor | None = ...,
+    accepted_tokens: Tensor | None = ...,
+    token_offsets: Tensor | None = ...,
+    read_choice: Tensor | None = ...,
+    write_choice: Tensor | None = ...,
+    null_slot: int = ...,
+    /,
 ) -> None:
     """With all arguments, the history is the first columns and padding rows are left alone."""
 

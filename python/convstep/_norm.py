@@ -17,7 +17,9 @@ def _norm_silu(x: Tensor, gamma: Tensor) -> Tensor:
     return y
 
 
-_op = torch.library.custom_op("convstep::norm_silu", _norm_silu, mutates_args=(), tags=[torch.Tag.needs_fixed_stride_order])
+_op = torch.library.custom_op(
+    "convstep::norm_silu", _norm_silu, mutates_args=(), tags=[torch.Tag.needs_fixed_stride_order]
+)
 _op.register_fake(_output)
 
 

@@ -6,8 +6,10 @@ from contextvars import ContextVar
 from typing import NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import _len_torch_dispatch_stack
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from . import _native
 
@@ -32,7 +34,9 @@ def place(x: Tensor) -> tuple["_native.Context", int]:
     choice = forced.get()
     if x.is_cuda:
         index = x.get_device()
-        return open_context(CUDA, index, 0, choice and choice.kernel), torch._C._cuda_getCurrentRawStream(index)
+        return open_context(CUDA, index, 0, choice and choice.kernel), torch._C._cuda_getCurrentRawStream(
+            index
+        )
     if not x.is_cpu:
         raise ValueError(f"x is on {x.device}, expected a CUDA device or the CPU")
     backend, kernel = choice or (CPU, None)
@@ -40,7 +44,7 @@ def place(x: Tensor) -> tuple["_native.Context", int]:
 
 
 def is_unrounded() -> bool:
-    return not torch.compiler.is_compiling() and forced.get() == (REFERENCE, "reference")
+    return not is_dynamo_compiling() and forced.get() == (REFERENCE, "reference")
 
 
 def is_traced(x: object, *others: object) -> bool:
@@ -50,17 +54,17 @@ def is_traced(x: object, *others: object) -> bool:
     """
     if not isinstance(x, Tensor):
         raise TypeError(f"x is a {type(x).__name__}, expected a torch.Tensor")
-    if torch.is_grad_enabled():
+    if is_grad_enabled():
         for tensor in (x, *others):
             if getattr(tensor, "requires_grad", False):
                 raise RuntimeError(NO_BACKWARD)
-    if torch.compiler.is_compiling():
+    if is_dynamo_compiling():
         return True
     if forward_ad._current_level >= 0 and any(
         isinstance(each, Tensor) and forward_ad.unpack_dual(each).tangent is not None for each in (x, *others)
     ):
         raise RuntimeError("convstep has no forward-mode derivative")
-    return type(x) is not Tensor or torch._C._len_torch_dispatch_stack() > 0 or x.is_meta
+    return type(x) is not Tensor or _len_torch_dispatch_stack() > 0 or x.is_meta
 
 
 def choose(name: str, value: object, choices: Mapping[object, T]) -> T:

@@ -13,35 +13,74 @@ _ACTIVATIONS = ACTIVATIONS | {True: True, False: False}
 
 
 def _update(
-    x: Tensor | None, y: Tensor, conv_state: Tensor, weight: Tensor, bias: Tensor | None, silu: bool,
-    slots: Tensor | None, accepted: Tensor | None, offsets: Tensor | None, read: Tensor | None,
-    write: Tensor | None, null_slot: int,
+    x: Tensor | None,
+    y: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    silu: bool,
+    slots: Tensor | None,
+    accepted: Tensor | None,
+    offsets: Tensor | None,
+    read: Tensor | None,
+    write: Tensor | None,
+    null_slot: int,
 ) -> None:
     """Without `x`, the tokens are in `y`: an op may not be given one tensor twice and write it."""
     x = y if x is None else x
     context, stream = place(x)
     try:
         _native.conv1d(
-            context, stream, x, conv_state, weight, bias, y, conv_state, silu, slots, None, accepted, offsets,
-            read, write, null_slot,
+            context,
+            stream,
+            x,
+            conv_state,
+            weight,
+            bias,
+            y,
+            conv_state,
+            silu,
+            slots,
+            None,
+            accepted,
+            offsets,
+            read,
+            write,
+            null_slot,
         )
     except (TypeError, ValueError) as error:
         raise renamed(
-            error, y="x" if y is x else "out", accepted_tokens="num_accepted_tokens", token_offsets="query_start_loc",
-            read_choice="initial_state_idx", write_choice="block_idx_last_scheduled_token",
+            error,
+            y="x" if y is x else "out",
+            accepted_tokens="num_accepted_tokens",
+            token_offsets="query_start_loc",
+            read_choice="initial_state_idx",
+            write_choice="block_idx_last_scheduled_token",
         ) from None
 
 
-_op = torch.library.custom_op("convstep::vllm_conv1d_update", _update, mutates_args=["y", "conv_state"], tags=KEEPS_LAYOUT)
+_op = torch.library.custom_op(
+    "convstep::vllm_conv1d_update", _update, mutates_args=["y", "conv_state"], tags=KEEPS_LAYOUT
+)
 
 
 def causal_conv1d_update(
-    x: Tensor, conv_state: Tensor, weight: Tensor, bias: Tensor | None = None,
-    activation: bool | str | None = None, conv_state_indices: Tensor | None = None,
-    num_accepted_tokens: Tensor | None = None, query_start_loc: Tensor | None = None, max_query_len: int = -1,
-    null_block_id: int | None = 0, block_idx_last_scheduled_token: Tensor | None = None,
-    initial_state_idx: Tensor | None = None, validate_data: bool = False, launch_dependent_kernels: bool = False,
-    *, out: Tensor | None = None,
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: bool | str | None = None,
+    conv_state_indices: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    query_start_loc: Tensor | None = None,
+    max_query_len: int = -1,
+    null_block_id: int | None = 0,
+    block_idx_last_scheduled_token: Tensor | None = None,
+    initial_state_idx: Tensor | None = None,
+    validate_data: bool = False,
+    launch_dependent_kernels: bool = False,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Updates a pool of states in place, as vLLM's function of this name does, and returns `y`.
 
@@ -71,7 +110,17 @@ def causal_conv1d_update(
     else:
         y = x if x.dtype == conv_state.dtype else x.clone()
     update(
-        None if y is x else x, y, conv_state, weight, bias, silu, conv_state_indices, num_accepted_tokens,
-        query_start_loc, initial_state_idx, block_idx_last_scheduled_token, -1 if null_block_id is None else null_block_id,
+        None if y is x else x,
+        y,
+        conv_state,
+        weight,
+        bias,
+        silu,
+        conv_state_indices,
+        num_accepted_tokens,
+        query_start_loc,
+        initial_state_idx,
+        block_idx_last_scheduled_token,
+        -1 if null_block_id is None else null_block_id,
     )
     return y

@@ -193,7 +193,7 @@ private:
     __syncwarp();
   }
 
-  // Between a piece's buffer and a tensor that the copy engine cannot describe, eight lines at a time.
+  // Between a piece's buffer and a tensor that the copy engine cannot describe, a few lines at a time.
   template <class Layout, bool Inward>
   CS_DEVICE void move_elements(const cs_volume &volume, const Origin &tile, int piece) const {
     const Origin o = origin_of(tile, piece);
@@ -203,9 +203,8 @@ private:
         min(static_cast<int>(c.size.row) - o.row, Layout::kRows),
         min(static_cast<int>(c.size.column) - o.column, kPieceColumns));
     const auto stride = Layout::in_order(volume.channel, volume.row, volume.column);
-    constexpr int kLineLanes = Layout::kInner > 16 ? kWarp : 16, kLines = kWarp / kLineLanes,
-                  kBatch = 8 / kLines;
-    const int inner = lane_index() % kLineLanes, first_line = lane_index() / kLineLanes;
+    constexpr int kLineLanes = Layout::kInner > 16 ? kWarp : 16, kLines = kWarp / kLineLanes, kBatch = 4;
+    const int lane = fresh_lane_index(), inner = lane % kLineLanes, first_line = lane / kLineLanes;
     uint16_t *start = cs_at(&volume, o.batch, o.channel, o.frame, o.row, o.column) + inner * stride.inner;
 #pragma unroll 1
     for (int outer = 0; outer < size.outer; outer++, start += stride.outer) {
@@ -220,16 +219,16 @@ private:
         };
         uint16_t values[kBatch];
         CS_UNROLL
-        for (int i = 0; i < kBatch; i++)
+        for (int i = 0; i < kBatch; i++, advance(element, Inward ? kLines * stride.middle : 0))
           if (in_batch(i))
-            values[i] = Inward ? element[i * kLines * stride.middle] : load_shared_element(address(i));
+            values[i] = Inward ? __ldca(element) : load_shared_element(address(i));
         CS_UNROLL
-        for (int i = 0; i < kBatch; i++)
+        for (int i = 0; i < kBatch; i++, advance(element, Inward ? 0 : kLines * stride.middle))
           if (Inward && in_batch(i))
             store_shared_element(address(i), values[i]);
           else if (in_batch(i))
-            element[i * kLines * stride.middle] = values[i];
-        element += kBatch * kLines * stride.middle;
+            __stwb(element, values[i]);
+
         __syncwarp();
       }
     }

@@ -27,17 +27,13 @@ public:
 
   CS_DEVICE void run() {
     Schedule<Tile> schedule(p);
-    Work work, next;
-    for (bool more = schedule.next(next); more;) {
-      work = next;
-      // While the last products are in flight, so that the next tile starts right after this one's epilogue.
-      const auto look_ahead = [&] { more = schedule.next(next); };
+    for (Work work; schedule.next(work);) {
       if (work.resumes)
         resume();
       if constexpr (Tile::kPairs)
-        run_pair(work, look_ahead);
+        run_pair(work);
       else
-        run_direct(work, look_ahead);
+        run_direct(work);
       if (work.parks)
         park();
     }
@@ -92,7 +88,7 @@ private:
   }
 
   // The main loop. One filter row's products stay in flight, so each slot is released a row late.
-  template <class Hook> CS_DEVICE void multiply(Chunks chunks, bool continues, Hook before_last_step) {
+  CS_DEVICE void multiply(Chunks chunks, bool continues, const Origin &output, bool completes) {
     const typename Tile::Patch order = Tile::patch(0, p.line_pixels);
     const int group = warp / 4;
     const int first_pixel =
@@ -101,8 +97,8 @@ private:
     pin(sums);
     bool first = true;
     do {
-      if (chunks.left == 1)
-        before_last_step();
+      if (completes && chunks.left == 1)
+        epilogue.prefetch(output);
       const bool both_halves = halves_of(p, chunks.next) == 2;
       patches.wait_full();
       const Operand pixels(patches.data() + first_pixel * CS_CHUNK_BYTES,
@@ -134,13 +130,10 @@ private:
     release(weights_read, patch_read, true);
   }
 
-  template <class Hook> CS_DEVICE void run_direct(const Work &work, Hook look_ahead) {
+  CS_DEVICE void run_direct(const Work &work) {
     int pass = work.begin;
-    multiply({split_off(pass, p.schedule.chunks), work.end - work.begin, 1}, work.resumes, [&] {
-      look_ahead();
-      if (!work.parks)
-        epilogue.prefetch(work.origin);
-    });
+    multiply({split_off(pass, p.schedule.chunks), work.end - work.begin, 1}, work.resumes, work.origin,
+             !work.parks);
     if (work.parks)
       return;
     if constexpr (Tile::kThin) {
@@ -169,19 +162,15 @@ private:
   }
 
   // See Pass. The sums become m1, then m2, y0 and y1, while the stash holds m1 and then m1 - m2.
-  template <class Hook> CS_DEVICE void run_pair(const Work &work, Hook look_ahead) {
+  CS_DEVICE void run_pair(const Work &work) {
     const int all = p.schedule.chunks.value;
 #pragma unroll 1
     for (int pass = quotient(work.begin, p.schedule.chunks); pass * all < work.end; pass++) {
       const bool completes = (pass + 1) * all <= work.end;
       Origin output = work.origin;
       output.frame += pass == 3;
-      multiply(Chunks::of<true>(p, work, pass), pass >= 2 || pass * all < work.begin, [&] {
-        if ((pass + 1) * all >= work.end)
-          look_ahead();
-        if (completes && pass >= 2)
-          epilogue.prefetch(output);
-      });
+      multiply(Chunks::of<true>(p, work, pass), pass >= 2 || pass * all < work.begin, output,
+               completes && pass >= 2);
       if (!completes)
         return;
       if (pass >= 2)

@@ -50,11 +50,11 @@ template <class Tile> struct Box {
   }
 
   static CS_DEVICE void fetch(const Params &p, uint32_t to, const Origin &o, cs_frame frame, bool planar,
-                              int channel, Barrier done, bool last_use = false) {
+                              int channel, Barrier done) {
     const Corner corner = planar
                               ? Corner{o.column - CS_BOX_MARGIN, channel, o.row - 1, frame.index, o.batch}
                               : Tile::channels_last(o.batch, channel, frame.index, o.row - 1, o.column - 1);
-    load_box(to, p.source_maps[frame.source], corner, done, last_use);
+    load_box(to, p.source_maps[frame.source], corner, done);
   }
 };
 
@@ -67,8 +67,6 @@ template <class Tile> CS_DEVICE void fetch_pixels(const Params &p, Shared shared
     const cs_frame frame = cs_stream_frame(p.conv.history, origin.frame + pass.frame);
     const cs_frame other = cs_stream_frame(p.conv.history, origin.frame + pass.other_frame);
     const bool planar = Box::is_planar(p, frame);
-    // The frames that a pair reads three times only just stay in L2, if all else makes room.
-    const bool last_use = Tile::kPairs && pass.set < CS_DIRECT_SETS && p.schedule.band.value == 1;
     chunks.each([&](int chunk) {
       if (!Tile::kPairs && p.loader == CS_LOAD_IN_PLACE) {
         patches.wait_empty();
@@ -83,10 +81,9 @@ template <class Tile> CS_DEVICE void fetch_pixels(const Params &p, Shared shared
         const int channel = chunk * CS_CHUNK + half * CS_BOX_CHANNELS;
         boxes.wait_empty();
         boxes.full().arrive_expecting(Box::bytes(planar) * (Tile::kPairs ? 2 : 1));
-        Box::fetch(p, boxes.data(), origin, frame, planar, channel, boxes.full(), last_use);
+        Box::fetch(p, boxes.data(), origin, frame, planar, channel, boxes.full());
         if constexpr (Tile::kPairs)
-          Box::fetch(p, boxes.data() + Box::second(planar), origin, other, planar, channel, boxes.full(),
-                     last_use);
+          Box::fetch(p, boxes.data() + Box::second(planar), origin, other, planar, channel, boxes.full());
       }
     });
   });
@@ -229,6 +226,8 @@ public:
           replicate_border(origin);
           __syncwarp();
         }
+        if (!in_place || replicates)
+          fence_async_proxy();
         publish<kThreads>(origin, saves && !saves_boxes ? carry : -1, chunk);
       });
     });
@@ -250,14 +249,13 @@ public:
           Gathered gathered;
           const uint16_t *from = find_pixel(p.conv, source, first, origin, row, column);
           gathered.load(from, source.channel, channels);
-          // A warp's pixels share cache lines, so one channel a lane brings in most of the next chunk.
-          if (from && CS_CHUNK + lane_index() < channels)
-            prefetch_to_l2(from + (CS_CHUNK + lane_index()) * source.channel);
+          prefetch_next_chunk(from, source.channel, channels, lane_index());
           CS_UNROLL
           for (int group = 0; group < kGroups; group++)
             store_shared(patch().address(row, column, group), gathered.group(group));
         }
         __syncwarp();
+        fence_async_proxy();
         publish<kGatherers>(origin, carry >= 0 && has_turn(origin, chunk) ? carry : -1, chunk);
       });
     });
@@ -287,7 +285,6 @@ private:
 
   // Hands the patch to the math warps, and reads it beside them for the carry.
   template <int Threads> CS_DEVICE void publish(const Origin &origin, int carry, int chunk) {
-    fence_async_proxy();
     arrive_together(patches.full());
     if (!Tile::kPairs && carry >= 0) {
       sync_threads<1, Threads>();
@@ -328,7 +325,7 @@ private:
       CS_UNROLL
       for (int row = 0; row < kBatch; row++, to += out.row)
         if (top + row < rows)
-          store_streaming(to, quads[row]);
+          *reinterpret_cast<Quad *>(to) = quads[row];
     }
   }
 

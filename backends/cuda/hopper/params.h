@@ -117,6 +117,7 @@ typedef struct cs_port {
  * order of summation stays the same, and so do the bits. */
 typedef struct cs_schedule {
   int cluster_size, first_frame;
+  bool rotates_frames;
   int tiles, whole_rounds, shared_tiles;
   int first_step; /* a step is one chunk of one pass; those before this see absent frames in every tile */
   cs_divisor clusters, chunks, steps;

@@ -24,7 +24,7 @@ template <int Channels, int Rows, int Columns, bool Pairs> struct Tile {
   static constexpr int kProducts = kThin ? (kBlocks + 1) * 3 * kWidth / 2 : kSums;
 
   // 168 registers a thread at launch. The loading warpgroup gives up what the sums need.
-  static constexpr int kMathRegisters = kProducts * (Pairs ? 3 : 2) / 2 > 168 ? 224 : 208;
+  static constexpr int kMathRegisters = kProducts * (Pairs ? 3 : 2) / 2 > 160 ? 224 : 208;
   static constexpr int kLoaderRegisters = 3 * 168 - 2 * kMathRegisters;
   // Beside wgmma, a load from shared memory takes some 250 cycles, so loaders ask for many at once.
   static constexpr int kQuadsInFlight = kLoaderRegisters > 56 && !Pairs ? 9 : 5;
@@ -126,7 +126,10 @@ private:
   // an odd one out lies past the last batch, where nothing is read or written.
   CS_DEVICE Origin locate(int rest) const {
     Origin origin;
-    origin.frame = s.first_frame + split_off(rest, s.frame_tiles) * (Tile::kPairs ? 2 : 1);
+    // Frames differ in their duties, so a cluster must not get the same one in every round.
+    int frame = rest + (s.rotates_frames ? quotient(rest, s.clusters) : 0);
+    origin.frame = s.first_frame + split_off(frame, s.frame_tiles) * (Tile::kPairs ? 2 : 1);
+    rest = quotient(rest, s.frame_tiles);
     const int in_band = split_off(rest, s.band), pixels = split_off(rest, s.pixel_tiles);
     origin.channel = (rest * s.band.value + in_band) * Tile::kChannels;
     rest = pixels * s.cluster_size + (blockIdx.x & (s.cluster_size - 1));
@@ -218,6 +221,13 @@ struct Shared {
 };
 
 CS_DEVICE int lane_index() { return threadIdx.x % kWarp; }
+
+// The same, read anew, so that addresses made from it are not kept in registers through the main loop.
+CS_DEVICE int fresh_lane_index() {
+  unsigned lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane % kWarp;
+}
 
 // One arrival for the whole warp.
 CS_DEVICE void arrive_together(Barrier barrier) {

@@ -87,7 +87,7 @@ static bool place_rings(const cs_device *device, cs_tile tile, cs_hopper_params 
 /* ---- The cost model, in cycles of one SM ---- */
 
 static const double BYTES_PER_CYCLE = 128; /* of shared memory */
-static const double GATHER_ROUND = 1100;   /* 96 threads load a pixel each */
+static const double GATHER_ROUND = 1500;   /* 96 threads load a pixel each */
 static const double HANDOVER = 7000;       /* parking a tile and resuming another */
 
 static double step_cycles(const cs_hopper_params *k, cs_tile tile) {
@@ -146,6 +146,7 @@ static double schedule(const cs_device *device, cs_tile tile, int first_frame, i
   *s = (cs_schedule){.cluster_size = cluster_size,
                      .first_frame = first_frame,
                      .channel_tiles = divisor(channel_tiles),
+                     .rotates_frames = clusters % frame_tiles == 0,
                      .tiles = tiles,
                      .whole_rounds = (int)cs_ceil_div(tiles, clusters),
                      .first_step = first_step,

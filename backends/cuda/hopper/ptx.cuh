@@ -78,18 +78,10 @@ struct Corner {
 #define CS_MAP_AND_CORNER                                                                                    \
   "l"(&map), "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]), "r"(corner.at[4])
 
-CS_DEVICE uint64_t l2_policy(bool evict_first) {
-  uint64_t first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;\n\tcreatepolicy.fractional.L2::evict_normal.b64 %1;"
-      : "=l"(first), "=l"(normal));
-  return evict_first ? first : normal;
-}
-
-CS_DEVICE void load_box(uint32_t to, const CUtensorMap &map, const Corner &corner, Barrier done,
-                        bool last_use = false) {
-  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-               "[%6], [%0, {%1,%2,%3,%4,%5}], [%7], %8;" ::CS_MAP_AND_CORNER,
-               "r"(to), "r"(done.address), "l"(l2_policy(last_use))
+CS_DEVICE void load_box(uint32_t to, const CUtensorMap &map, const Corner &corner, Barrier done) {
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
+               "[%6], [%0, {%1,%2,%3,%4,%5}], [%7];" ::CS_MAP_AND_CORNER,
+               "r"(to), "r"(done.address)
                : "memory");
 }
 
@@ -107,10 +99,10 @@ CS_DEVICE void prefetch_box(const CUtensorMap &map, const Corner &corner) {
 }
 
 CS_DEVICE void store_box(uint32_t from, const CUtensorMap &map, const Corner &corner) {
-  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint "
-               "[%0, {%1,%2,%3,%4,%5}], [%6], %7;\n\t"
+  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group "
+               "[%0, {%1,%2,%3,%4,%5}], [%6];\n\t"
                "cp.async.bulk.commit_group;" ::CS_MAP_AND_CORNER,
-               "r"(from), "l"(l2_policy(true))
+               "r"(from)
                : "memory");
 }
 

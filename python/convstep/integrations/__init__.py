@@ -21,7 +21,9 @@ def patch(model: nn.Module, *, math: str = "exact") -> PatchReport:
     report = video_decoders.patch(model, math) or language_models.patch(model)
     if report is None:
         supported = ", ".join([*language_models.FAMILIES.values(), *video_decoders.FAMILIES])
-        raise ValueError(f"{type(model).__name__} has nothing that convstep can patch. It supports {supported}")
+        raise ValueError(
+            f"{type(model).__name__} has nothing that convstep can patch. It supports {supported}"
+        )
     return report
 
 

@@ -28,7 +28,11 @@ _replacements: dict[ModuleType, Replacement] = {}
 
 def _instead_of(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def update(
-        x: Tensor, conv_state: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None,
+        x: Tensor,
+        conv_state: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: str | None = None,
         **others: Any,
     ) -> Tensor:
         """Every model of the family comes through here, patched or not, so what we cannot serve goes on."""

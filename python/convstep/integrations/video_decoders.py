@@ -12,7 +12,13 @@ from . import video_layers as layers
 from .forwards import Served, has_class_forward, install, is_served, remove
 from .report import PatchReport
 
-_TINY_WAN = {"base_dim": 8, "z_dim": 4, "dim_mult": [1, 2, 2], "num_res_blocks": 1, "temperal_downsample": [False, True]}
+_TINY_WAN = {
+    "base_dim": 8,
+    "z_dim": 4,
+    "dim_mult": [1, 2, 2],
+    "num_res_blocks": 1,
+    "temperal_downsample": [False, True],
+}
 
 # Each family's configurations for a model small enough to try the patch on.
 FAMILIES: dict[str, list[dict[str, Any]]] = {
@@ -22,7 +28,12 @@ FAMILIES: dict[str, list[dict[str, Any]]] = {
         {"block_out_channels": (8,) * 4, "layers_per_block": 1, "norm_num_groups": 2, "latent_channels": 4}
     ],
     "AutoencoderKLHunyuanVideo15": [
-        {"block_out_channels": (8, 16, 16), "layers_per_block": 1, "latent_channels": 4, "spatial_compression_ratio": 4}
+        {
+            "block_out_channels": (8, 16, 16),
+            "layers_per_block": 1,
+            "latent_channels": 4,
+            "spatial_compression_ratio": 4,
+        }
     ],
 }
 _DECODES = ("_decode", "tiled_decode")
@@ -56,13 +67,19 @@ def _choose(module: Any, parent: Any) -> tuple[Callable[..., Any] | None, str] |
             return layers.hunyuan_conv, "causal padding, folded into its convolution"
         return None, "not a stock 3x3x3 convolution of stride 1"
     if type(module) is nn.Conv3d and getattr(parent, "time_causal_padding", None) == (1, 1, 1, 1, 2, 0):
-        fits = _is_plain(module, (3, 3, 3), 0) and parent.pad_mode == "replicate" and _has_stock_forward(parent)
+        fits = (
+            _is_plain(module, (3, 3, 3), 0) and parent.pad_mode == "replicate" and _has_stock_forward(parent)
+        )
         return (layers.hunyuan_inner_conv, "3x3x3 convolution") if fits else None
     if type(module) is nn.Conv2d and _is_plain(module, (3, 3), 1):
         return layers.frame_conv, "3x3 convolution"
     if name.endswith("RMS_norm") and module.gamma.dim() == 4 and not isinstance(module.bias, torch.Tensor):
         return layers.rms_norm, "norm and SiLU in one pass"
-    if name.endswith("Upsample") and is_wan and (module.scale_factor, module.mode) == ((2, 2), "nearest-exact"):
+    if (
+        name.endswith("Upsample")
+        and is_wan
+        and (module.scale_factor, module.mode) == ((2, 2), "nearest-exact")
+    ):
         return layers.wan_upsample, "channels-last upsampling"
     if name.endswith(("ResidualBlock", "ResnetBlock", "ResnetBlockCausal3D")):
         forward, convs = layers.wan_block if is_wan else layers.hunyuan_block, (module.conv1, module.conv2)
@@ -76,10 +93,14 @@ def _choose(module: Any, parent: Any) -> tuple[Callable[..., Any] | None, str] |
 
 
 def _has_stock_forward(module: nn.Module) -> bool:
-    return has_class_forward(module) and type(module).forward is (_stock_class(module) or type(module)).forward
+    return (
+        has_class_forward(module) and type(module).forward is (_stock_class(module) or type(module)).forward
+    )
 
 
-def _children_first(name: str, module: nn.Module, parent: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Module]]:
+def _children_first(
+    name: str, module: nn.Module, parent: nn.Module
+) -> Iterator[tuple[str, nn.Module, nn.Module]]:
     for child_name, child in module.named_children():
         yield from _children_first(f"{name}.{child_name}", child, module)
     yield name, module, parent

@@ -38,7 +38,10 @@ def _serves(self: Served, x: Tensor) -> bool:
         return False
     if any(each.dtype == torch.float32 for each in parameters[:1]) and not self.warned:
         self.warned.append(True)
-        warnings.warn("convstep leaves an fp32 VAE on its stock path: load it with torch_dtype=torch.bfloat16", stacklevel=2)
+        warnings.warn(
+            "convstep leaves an fp32 VAE on its stock path: load it with torch_dtype=torch.bfloat16",
+            stacklevel=2,
+        )
     if not (x.is_cuda or x.is_cpu) or x.dtype not in (torch.bfloat16, torch.float16):
         return False
     recast = torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type) != x.dtype
@@ -70,7 +73,12 @@ def _norm_and_activate(norm: nn.Module, activation: nn.Module, x: Tensor) -> Any
 
 
 def wan_conv(
-    self: Served, x: Tensor, cache_x: Tensor | None = None, *, slot: Slot | None = None, residual: Tensor | None = None
+    self: Served,
+    x: Tensor,
+    cache_x: Tensor | None = None,
+    *,
+    slot: Slot | None = None,
+    residual: Tensor | None = None,
 ) -> Any:
     """`slot` and `residual` come only from a block that serves this call."""
     if slot is None and residual is None and not _serves(self, x):
@@ -81,8 +89,13 @@ def wan_conv(
     # A lone first frame is its own cache: an image keeps no zeros, and the next chunk skips a frame of zeros.
     is_own_cache = cache is None and x.shape[2] == 1
     y, cache_out = causal_conv3d_cache_step(
-        x, None if cache is None else cache.to(x.device), self.module.weight, self.module.bias, residual=residual,
-        return_cache=slot is not None and not is_own_cache, math=self.math,
+        x,
+        None if cache is None else cache.to(x.device),
+        self.module.weight,
+        self.module.bias,
+        residual=residual,
+        return_cache=slot is not None and not is_own_cache,
+        math=self.math,
     )
     if slot:
         slot.caches[slot.index] = x.clone() if is_own_cache else cache_out
@@ -92,7 +105,9 @@ def wan_conv(
 def wan_pointwise_conv(self: Served, x: Tensor, cache_x: Tensor | None = None) -> Any:
     if not _serves(self, x):
         return self.stock(x, cache_x)
-    return nn.functional.linear(x.movedim(1, -1), self.module.weight.flatten(1), self.module.bias).movedim(-1, 1)
+    return nn.functional.linear(x.movedim(1, -1), self.module.weight.flatten(1), self.module.bias).movedim(
+        -1, 1
+    )
 
 
 def wan_upsample(self: Served, x: Tensor) -> Any:
@@ -101,7 +116,12 @@ def wan_upsample(self: Served, x: Tensor) -> Any:
         return self.stock(x)
     count, _, height, width = x.shape
     pixels = x.movedim(1, -1).contiguous().view(torch.int64)[:, :, None, :, None]
-    return pixels.expand(-1, -1, 2, -1, 2, -1).reshape(count, 2 * height, 2 * width, -1).view(x.dtype).movedim(-1, 1)
+    return (
+        pixels.expand(-1, -1, 2, -1, 2, -1)
+        .reshape(count, 2 * height, 2 * width, -1)
+        .view(x.dtype)
+        .movedim(-1, 1)
+    )
 
 
 def frame_conv(self: Served, x: Tensor) -> Any:
@@ -109,7 +129,9 @@ def frame_conv(self: Served, x: Tensor) -> Any:
     if not _serves(self, x):
         return self.stock(x)
     weight = self.module.weight.unsqueeze(2).expand(-1, -1, 3, -1, -1)
-    return causal_conv3d_cache_step(x.unsqueeze(2), None, weight, self.module.bias, return_cache=False)[0].squeeze(2)
+    return causal_conv3d_cache_step(x.unsqueeze(2), None, weight, self.module.bias, return_cache=False)[
+        0
+    ].squeeze(2)
 
 
 def hunyuan_conv(self: Served, hidden_states: Tensor, *, residual: Tensor | None = None) -> Any:
@@ -118,32 +140,52 @@ def hunyuan_conv(self: Served, hidden_states: Tensor, *, residual: Tensor | None
     return self.module.conv(hidden_states, unpadded=True, residual=residual)
 
 
-def hunyuan_inner_conv(self: Served, x: Tensor, *, unpadded: bool = False, residual: Tensor | None = None) -> Any:
+def hunyuan_inner_conv(
+    self: Served, x: Tensor, *, unpadded: bool = False, residual: Tensor | None = None
+) -> Any:
     if not unpadded:
         return self.stock(x)
     return causal_conv3d_cache_step(
-        x, None, self.module.weight, self.module.bias, history="replicate", padding="replicate", residual=residual,
-        return_cache=False, math=self.math,
+        x,
+        None,
+        self.module.weight,
+        self.module.bias,
+        history="replicate",
+        padding="replicate",
+        residual=residual,
+        return_cache=False,
+        math=self.math,
     )[0]
 
 
 # ---- Blocks ----
 
 
-def wan_block(self: Served, x: Tensor, feat_cache: list[Any] | None = None, feat_idx: list[int] | None = None) -> Any:
+def wan_block(
+    self: Served, x: Tensor, feat_cache: list[Any] | None = None, feat_idx: list[int] | None = None
+) -> Any:
     block = self.module
     if not _serves(self, x):
         return self.stock(x, feat_cache, feat_idx or [0])
     x = _channels_last(x)
     skipped = block.conv_shortcut(x)
-    x = block.conv1(_norm_and_activate(block.norm1, block.nonlinearity, x), slot=_take_slot(feat_cache, feat_idx))
+    x = block.conv1(
+        _norm_and_activate(block.norm1, block.nonlinearity, x), slot=_take_slot(feat_cache, feat_idx)
+    )
     x = block.dropout(_norm_and_activate(block.norm2, block.nonlinearity, x))
     slot = _take_slot(feat_cache, feat_idx)
-    return block.conv2(x, slot=slot, residual=skipped) if _fuses(block.conv2) else block.conv2(x, slot=slot) + skipped
+    return (
+        block.conv2(x, slot=slot, residual=skipped)
+        if _fuses(block.conv2)
+        else block.conv2(x, slot=slot) + skipped
+    )
 
 
 def wan_decoder(
-    self: Served, x: Tensor, feat_cache: list[Any] | None = None, feat_idx: list[int] | None = None,
+    self: Served,
+    x: Tensor,
+    feat_cache: list[Any] | None = None,
+    feat_idx: list[int] | None = None,
     first_chunk: bool | None = None,
 ) -> Any:
     decoder = self.module

@@ -1,0 +1,179 @@
+"""The oracles here restate each convention with slices, apart from the library's own row logic."""
+
+import itertools
+
+import oracles
+import pytest
+import torch
+from oracles import conv1d_data, error, indices, normal
+
+import convstep
+from convstep import vllm
+
+D = 136
+TYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+def pool_of(slots, columns, device, planar, dtype=torch.bfloat16):
+    pool = normal(slots, columns, D, device=device, dtype=dtype).transpose(1, 2)
+    return pool if planar else pool.contiguous()
+
+
+@pytest.mark.parametrize("shape", [(64, 256), (129, 512), (257, 128), (32, 1024), (0, 8)])
+def test_decode_step(device, shape):
+    x, state, weight, bias = data = conv1d_data(device, *shape)
+    y, state_out = convstep.causal_conv1d_decode_step(*data)
+    window = torch.cat([state, x[..., None]], -1)
+    assert y.shape == shape
+    assert not len(x) or error(y, oracles.conv1d(window, weight, bias)[..., 0]) < 2e-3
+    assert torch.equal(state_out, window[..., 1:])
+
+
+@pytest.mark.parametrize("planar", [False, True])
+@pytest.mark.parametrize("ring", [False, True])
+def test_update(device, planar, ring):
+    slots, positions = [4, -1, 0, 2, 6], [0, 3, 7, 12, 1]
+    for taps, spare, tokens, x_type, pool_type in itertools.product([2, 3, 4], [0, 2], [1, 6], TYPES, TYPES):
+        columns = taps - 1 + spare
+        x = normal(5, tokens, D + 3, device=device, dtype=x_type)[..., 1:-2].transpose(1, 2)
+        pool, weight = (
+            pool_of(6, columns, device, planar, pool_type),
+            normal(D, taps, device=device, dtype=torch.float32),
+        )
+        want_pool, want = pool.clone(), torch.zeros(x.shape, device=device)
+        for row in (0, 2, 3):
+            state, new, at = want_pool[slots[row]], x[row].to(pool_type), positions[row]
+            history = (
+                state[:, [(at - taps + 1 + i) % columns for i in range(taps - 1)]]
+                if ring
+                else state[:, spare:]
+            )
+            want[row] = oracles.conv1d(torch.cat([history, new], 1), weight, None)
+            for t in range(tokens if ring else 0):
+                state[:, (at + t) % columns] = new[:, t]
+            if not ring:
+                state[:] = torch.cat([state, new], 1)[:, -columns:]
+        y = convstep.causal_conv1d_update(
+            x,
+            pool,
+            weight,
+            None,
+            "Swish",
+            indices(positions, device) if ring else None,
+            indices(slots, device),
+        )
+        assert y.dtype == x_type
+        assert error(y, want) < 3e-3
+        assert not y[[1, 4]].any()
+        assert torch.equal(pool, want_pool)
+
+
+@pytest.mark.parametrize("planar", [False, True])
+def test_speculation_over_steps_of_varying_length(device, planar):
+    """Whatever is accepted, each output must be that of the plain sequence of accepted tokens."""
+    _, _, weight, bias = conv1d_data(device, 1, D)
+    pool, slots = pool_of(5, 6, device, planar), [3, 1, 4]
+    sequences, accepted = [pool[slot, :, :3].clone() for slot in slots], [1, 1, 1]
+    for _ in range(12):
+        lengths = torch.randint(1, 5, (3,)).tolist()
+        drafts = [normal(length, D, device=device) for length in lengths]
+        x, starts = torch.cat(drafts), indices([0, *itertools.accumulate(lengths)], device)
+        y = vllm.causal_conv1d_update(
+            x, pool, weight, bias, True, indices(slots, device), indices(accepted, device), starts, 4
+        )
+        assert y is x
+        for row, got in enumerate(y.split(lengths)):
+            window = torch.cat([sequences[row][:, -3:], drafts[row].T], 1)
+            assert error(got.T, oracles.conv1d(window, weight, bias)) < 4e-3
+            accepted[row] = int(torch.randint(1, lengths[row] + 1, ()))
+            sequences[row] = window[:, : 3 + accepted[row]]
+
+
+def test_null_and_out_of_range_rows_are_left_alone(device):
+    x, _, weight, bias = conv1d_data(device, 6, D)
+    guarded = pool_of(6, 5, device, True)
+    before = x.clone(), guarded.clone()
+    slots, accepted = indices([0, -1, 4, 1, 2, 3], device), indices([1, 1, 1, 0, 4, -(2**31)], device)
+    vllm.causal_conv1d_update(x, guarded[1:-1], weight, bias, "silu", slots, accepted)
+    assert torch.equal(x, before[0])
+    assert torch.equal(guarded, before[1])
+
+
+@pytest.mark.parametrize("pool_type", [torch.bfloat16, torch.float32])
+def test_prefix_caching_reads_one_slot_and_writes_another(device, pool_type):
+    x, _, weight, bias = conv1d_data(device, 2, D)
+    pool = pool_of(6, 4, device, False, pool_type)
+    want, window = pool.clone(), torch.cat([pool[[1, 5], :, :3], x[..., None].to(pool_type)], -1)
+    want[[2, 5], :, :3] = window[..., 1:]
+    y = vllm.causal_conv1d_update(
+        x,
+        pool,
+        weight,
+        bias,
+        False,
+        indices([[1, 2], [4, 5]], device),
+        initial_state_idx=indices([0, 1], device),
+        block_idx_last_scheduled_token=indices([1, 1], device),
+    )
+    assert (y is x) == (pool_type == x.dtype)
+    assert error(y, oracles.conv1d(window, weight, bias, silu=False)[..., 0]) < 3e-3
+    assert torch.equal(pool, want)
+
+
+def test_vllm_writes_to_out(device):
+    x, state, weight, bias = conv1d_data(device)
+    want, kept, out = (
+        convstep.causal_conv1d_decode_step(x, state, weight, bias)[0],
+        x.clone(),
+        torch.empty_like(x),
+    )
+    assert vllm.causal_conv1d_update(x, state, weight, bias, True, null_block_id=None, out=out) is out
+    assert torch.equal(out, want)
+    assert torch.equal(x, kept)
+
+
+def test_without_indices_no_row_is_null(device):
+    x, state, weight, bias = conv1d_data(device)
+    want = convstep.causal_conv1d_decode_step(x, state, weight, bias)[0]
+    assert torch.equal(vllm.causal_conv1d_update(x, state, weight, bias, True), want)
+
+
+@pytest.mark.parametrize("update", [convstep.causal_conv1d_update, vllm.causal_conv1d_update])
+def test_a_refused_call_changes_nothing(device, update):
+    x, pool, weight, _ = conv1d_data(device)
+    before, slots = (x.clone(), pool.clone()), indices([1, 2, 3, 4, 0], device)
+    for changes, kind, message in [
+        ({"activation": "gelu"}, ValueError, "activation is 'gelu'"),
+        ({"conv_state": pool[..., :2]}, ValueError, "conv_state has 2 columns"),
+        ({"conv_state_indices": slots[:4]}, ValueError, "conv_state_indices has shape"),
+        ({"conv_state_indices": slots.long()}, TypeError, "conv_state_indices is torch.int64"),
+    ]:
+        with pytest.raises(kind, match=message):
+            update(**{"x": x, "conv_state": pool, "weight": weight} | changes)
+    assert torch.equal(x, before[0])
+    assert torch.equal(pool, before[1])
+
+
+def test_a_replayed_graph_sees_indices_and_weights_written_just_before(cuda):
+    x, pool, weight, bias = conv1d_data(cuda, 16, 8192)
+    slots, order, want_pool = indices([0] * 16, cuda), torch.arange(16, device=cuda), pool.clone()
+
+    def layers(states):
+        y = x
+        for _ in range(8):
+            slots.copy_(order)
+            weight.neg_()
+            y = convstep.causal_conv1d_update(y, states, weight, bias, None, None, slots)
+            y = convstep.causal_conv1d_update(y, states, weight, bias, "silu", None, slots)
+            if states is want_pool:
+                torch.cuda.synchronize()
+        return y
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = layers(pool)
+    for _ in range(10):
+        order.copy_(torch.randperm(16))
+        graph.replay()
+        assert torch.equal(y, layers(want_pool))
+        assert torch.equal(pool, want_pool)

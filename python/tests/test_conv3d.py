@@ -1,0 +1,108 @@
+import itertools
+import pickle
+
+import oracles
+import pytest
+import torch
+from oracles import conv3d_data, error, normal
+
+import convstep
+from convstep import causal_conv3d_cache_step as step
+
+LAST = torch.channels_last_3d
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 32, 32, 3, 16, 16), (1, 48, 32, 1, 24, 20), (2, 16, 24, 2, 17, 23), (1, 64, 64, 5, 32, 32)]
+)
+@pytest.mark.parametrize(("math", "limit"), [("exact", 2e-3), ("Fast", 5e-3)])
+def test_matches_pytorch(device, shape, math, limit):
+    data = conv3d_data(device, shape)
+    (y, cache), want = step(*data, math=math), oracles.conv3d(*data)
+    assert error(y, want[0]) < limit
+    assert torch.equal(cache, want[1])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_options(device, dtype):
+    fills = ["zeros", "replicate"]
+    for cached, frames, history, padding in itertools.product([0, 1, 2], [1, 3], fills, fills):
+        x, cache, weight, bias = conv3d_data(device, (2, 16, 24, frames, 7, 13), cached, dtype)
+        options = {
+            "history": history,
+            "padding": padding,
+            "residual": normal(2, 24, frames, 7, 13, device=device, dtype=dtype),
+        }
+        y, cache_out = step(x, cache, weight, bias.float(), **options)
+        want = oracles.conv3d(x, cache, weight, bias, **options)
+        assert error(y, want[0]) < 2e-3
+        assert torch.equal(cache_out, want[1])
+    assert step(x, cache, weight, return_cache=False)[1] is None
+
+
+def test_outputs_follow_the_layout_of_x_and_own_their_memory(device):
+    x, cache, weight, bias = conv3d_data(device, (2, 16, 24, 4, 9, 16))
+    dense = step(x[:, :, 1:], cache, weight, bias)
+    last = step(x.contiguous(memory_format=LAST)[:, :, 1:], cache, weight, bias)
+    frames_first = step(x.transpose(1, 2).contiguous().transpose(1, 2)[:, :, 1:], cache, weight, bias)
+    x.zero_()
+    for a, b, c in zip(dense, last, frames_first, strict=True):
+        assert torch.equal(a, b)
+        assert torch.equal(a, c)
+        assert (a.is_contiguous(), b.is_contiguous(memory_format=LAST), c.is_contiguous()) == (True,) * 3
+        assert a.untyped_storage().nbytes() == a.nbytes
+    assert dense[1].any()
+
+
+def test_packed_weights_are_a_snapshot_and_plain_ones_are_not(device):
+    x, cache, weight, bias = conv3d_data(device)
+    packed, before = convstep.pack_weight(weight, math="fast"), step(x, cache, weight, bias)[0]
+    weight.data.mul_(2)
+    assert torch.equal(step(x, cache, packed, bias)[0], before)
+    assert error(step(x, cache, weight, bias)[0], oracles.conv3d(x, cache, weight, bias)[0]) < 2e-3
+    with pytest.raises(TypeError, match="cannot be copied or saved"):
+        pickle.dumps(packed)
+
+
+def test_an_empty_batch(device):
+    y, cache = step(*conv3d_data(device, (0, 16, 24, 1, 4, 4)))
+    assert (y.shape, cache.shape) == ((0, 24, 1, 4, 4), (0, 16, 2, 4, 4))
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "kind", "message"),
+    [
+        ("x", lambda x: x.float(), TypeError, "x is fp32"),
+        ("x", lambda x: x.double(), TypeError, "x is torch.float64"),
+        ("x", lambda x: x[0], ValueError, "x has shape"),
+        ("x", lambda x: x.tolist(), TypeError, "x is a list"),
+        ("cache", lambda c: c.half(), TypeError, "cache is fp16, expected bf16"),
+        ("cache", lambda c: torch.cat([c, c[:, :, :1]], 2), ValueError, "cache has 3 frames"),
+        ("weight", lambda w: w[:, :8], ValueError, "weight has shape"),
+        ("weight", lambda w: None, TypeError, "weight is a NoneType"),
+        ("bias", lambda b: b.to("meta"), ValueError, "bias.* meta"),
+        ("bias", lambda b: b[0], ValueError, "bias has 0 dimensions"),
+        ("bias", lambda b: 0.5, TypeError, "bias is a float"),
+        ("padding", lambda _: "reflect", ValueError, "padding is 'reflect'"),
+    ],
+)
+def test_bad_input_names_its_cause(device, name, spoil, kind, message):
+    arguments = dict(zip(["x", "cache", "weight", "bias"], conv3d_data(device), strict=True))
+    with pytest.raises(kind, match=message):
+        step(**arguments | {name: spoil(arguments.get(name))})
+
+
+def test_mixed_devices_are_refused(cuda):
+    x, cache, weight, bias = conv3d_data(cuda)
+    for elsewhere in (weight.cpu(), convstep.pack_weight(weight.cpu())):
+        with pytest.raises(ValueError, match="weight is on cpu"):
+            step(x, cache, elsewhere, bias)
+
+
+def test_norm_silu(device):
+    x, gamma = normal(2, 96, 2, 5, 7, device=device), normal(96, device=device)
+    want = torch.nn.functional.silu(
+        torch.nn.functional.normalize(x.float(), dim=1) * 96**0.5 * gamma.view(-1, 1, 1, 1)
+    )
+    for layout in (torch.contiguous_format, LAST):
+        assert error(convstep.norm_silu(x.contiguous(memory_format=layout), gamma), want) < 2e-3

@@ -1,0 +1,143 @@
+"""The operations as citizens of PyTorch: compilation, gradients, streams, graphs, threads; and cross_check."""
+
+import threading
+import time
+
+import pytest
+import torch
+from oracles import conv1d_data, conv3d_data, indices, normal
+
+import convstep
+from convstep import vllm
+
+OPERATIONS = {
+    "conv3d": (
+        convstep.causal_conv3d_cache_step,
+        lambda device, n: conv3d_data(device, (n, 16, 24, n, 4 + n, 8)),
+    ),
+    "decode": (convstep.causal_conv1d_decode_step, conv1d_data),
+    "update": (convstep.causal_conv1d_update, lambda device, n: (*conv1d_data(device, n), "silu")),
+    "vllm": (
+        vllm.causal_conv1d_update,
+        lambda device, n: (*conv1d_data(device, n), True, indices([*range(n)], device)),
+    ),
+    "norm": (
+        convstep.norm_silu,
+        lambda device, n: (normal(n, 24, 2, 3, n, device=device), normal(24, device=device)),
+    ),
+}
+each_operation = pytest.mark.parametrize(("op", "data"), OPERATIONS.values(), ids=OPERATIONS)
+
+
+def copies(arguments):
+    return [each.clone() if isinstance(each, torch.Tensor) else each for each in arguments]
+
+
+def assert_same(a, b):
+    tensors = [
+        [each for each in torch.utils._pytree.tree_leaves(side) if isinstance(each, torch.Tensor)]
+        for side in (a, b)
+    ]
+    torch.testing.assert_close(*tensors, rtol=0, atol=0)
+
+
+@each_operation
+def test_compiles_whole_with_dynamic_shapes(device, op, data):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda *arguments: op(*arguments), fullgraph=True, dynamic=True)
+    for size in (2, 5):
+        ours = data(device, size)
+        theirs = copies(ours)
+        assert_same((compiled(*ours), ours), (op(*theirs), theirs))
+
+
+def test_compiles_with_a_packed_weight(device):
+    x, cache, weight, bias = conv3d_data(device)
+    compiled = torch.compile(convstep.causal_conv3d_cache_step, fullgraph=True)
+    assert_same(
+        compiled(x, cache, convstep.pack_weight(weight), bias),
+        convstep.causal_conv3d_cache_step(x, cache, weight, bias),
+    )
+
+
+def test_opcheck(device):
+    x, state, weight, bias = conv1d_data(device)
+    ops = torch.ops.convstep
+    for op, arguments in [
+        (ops.conv3d_cache_step, (*conv3d_data(device), None, 0, 0, 1, 0, True)),
+        (ops.conv1d_decode_step, (x, state, weight, bias)),
+        (ops.conv1d_update, (x, state, weight, bias, True, None, None)),
+        (ops.vllm_conv1d_update, (None, x, state, weight, bias, True, None, None, None, None, None, -1)),
+        (ops.norm_silu, OPERATIONS["norm"][1](device, 2)),
+    ]:
+        assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
+
+
+@each_operation
+def test_parameters_work_but_a_gradient_is_refused(device, op, data):
+    plain = data(device, 3)
+    place = 1 if op is convstep.norm_silu else 2
+    want = op(*copies(plain))
+    for mode in (torch.no_grad, torch.inference_mode, torch.enable_grad):
+        arguments = copies(plain)
+        arguments[place] = torch.nn.Parameter(arguments[place])
+        with mode():
+            if mode is not torch.enable_grad:
+                assert_same(op(*arguments), want)
+                continue
+            with pytest.raises(RuntimeError, match="no backward pass"):
+                op(*arguments)
+
+
+@each_operation
+def test_cross_check(device, op, data):
+    arguments = data(device, 3)
+    before = copies(arguments)
+    report = convstep.cross_check(op, *arguments)
+    ran = [result for result in report.results if not result.skipped]
+    assert report, report
+    assert {result.backend for result in ran} >= {"cpu", device}
+    assert all(0 < result.error < 3e-3 and result.carry_exact for result in ran)
+    assert "baseline" in str(report)
+    assert_same(arguments, before)
+
+
+def test_cross_check_fails_on_a_nan_and_points_at_it():
+    x, state, weight, bias = conv1d_data("cpu")
+    x[3, 7] = torch.nan
+    report = convstep.cross_check(convstep.causal_conv1d_decode_step, x, state, weight, bias)
+    assert not report.ok
+    assert report.results[-1].worst_index == (3, 7)
+
+
+def test_conv3d_replays_in_a_graph_and_runs_on_many_streams(cuda):
+    data = conv3d_data(cuda, (1, 96, 128, 2, 112, 168))
+    graph = torch.cuda.CUDAGraph()
+    convstep.causal_conv3d_cache_step(*data)
+    with torch.cuda.graph(graph):
+        results = [convstep.causal_conv3d_cache_step(*data)]
+    data[0].neg_()
+    graph.replay()
+    torch.cuda.synchronize()
+    for _ in range(4):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            results.append(convstep.causal_conv3d_cache_step(*data))
+    torch.cuda.synchronize()
+    assert_same(results, [convstep.causal_conv3d_cache_step(*data)] * 5)
+
+
+def test_cpu_work_releases_the_gil():
+    data = conv3d_data("cpu", (1, 128, 128, 4, 128, 128))
+    ticks, span = [], []
+
+    def work():
+        span.append(time.perf_counter())
+        convstep.causal_conv3d_cache_step(*data)
+        span.append(time.perf_counter())
+
+    worker = threading.Thread(target=work)
+    worker.start()
+    while worker.is_alive():
+        ticks.append(time.perf_counter())
+    quarter = (span[1] - span[0]) / 4
+    assert any(span[0] + quarter < tick < span[1] - quarter for tick in ticks)
