@@ -9,7 +9,6 @@ include(GNUInstallDirs)
 include(cmake/FindDependencies.cmake) # and the option CONVSTEP_CUDA
 option(CONVSTEP_TOOLS "Build the convstep command and the examples" ${PROJECT_IS_TOP_LEVEL})
 option(CONVSTEP_TESTS "Build the tests, which need Criterion" OFF)
-option(CONVSTEP_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -25,10 +24,6 @@ add_compile_definitions(_GNU_SOURCE)
 set(c_flags -Wall -Wextra -Wshadow -Wno-unused-parameter -Wno-missing-field-initializers -ffp-contract=off)
 # Without exceptions and guarded statics, nothing of libstdc++ is needed.
 set(cuda_flags -Xcompiler=-fno-exceptions,-fno-threadsafe-statics -Xfatbin=-compress-all)
-if(CONVSTEP_WERROR)
-  list(APPEND c_flags -Werror)
-  list(APPEND cuda_flags -Werror=all-warnings)
-endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:${c_flags}>" "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
 
 # The library is made of parts that differ in their compiler flags.

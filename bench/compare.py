@@ -11,12 +11,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import convstep
 import torch
 import torch.nn.functional as F
 from timing import graph_seconds, relative_error, seconds
 from torch import Tensor
-
-import convstep
 
 Shape = tuple[int, ...]
 Row = dict[str, Any]
@@ -176,11 +175,14 @@ def conv1d_row(shape: Shape, device: str, compiled: Callable[..., object] | None
 def host_time() -> Iterator[Row]:
     """Microseconds that an eager call takes to return. The card keeps up at this size."""
     data = conv1d_data(1, 8192, "cuda")
-    for call in (
-        convstep.causal_conv1d_decode_step,
-        convstep.causal_conv1d_update,
-        convstep.vllm.causal_conv1d_update,
-    ):
+    calls: dict[str, Callable[..., object]] = {
+        "decode_step": convstep.causal_conv1d_decode_step,
+        "update": convstep.causal_conv1d_update,
+        "vllm_update": convstep.vllm.causal_conv1d_update,
+        "torch.empty_like": lambda x, *_: torch.empty_like(x),
+        "torch.neg": lambda x, *_: torch.neg(x),
+    }
+    for name, call in calls.items():
         times = []
         for _ in range(20):
             torch.cuda.synchronize()
@@ -188,7 +190,7 @@ def host_time() -> Iterator[Row]:
             for _ in range(200):
                 call(*data)
             times.append((time.perf_counter() - start) / 200 * 1e6)
-        yield {"shape": f"{call.__module__}.{call.__name__}", "convstep": statistics.median(times)}
+        yield {"shape": name, "time": statistics.median(times)}
 
 
 def pool(

@@ -9,10 +9,11 @@ int main(void) {
 
   const int64_t frame[] = {1, CHANNELS, 1, HEIGHT, WIDTH}, two_frames[] = {1, CHANNELS, 2, HEIGHT, WIDTH};
   const convstep_tensor caches[] = {filled(context, 5, two_frames, 0), filled(context, 5, two_frames, 0)};
-  convstep_conv3d_args args = {.struct_size = sizeof args,
-                               .x = filled(context, 5, frame, 1),
-                               .weight = filled(context, 5, (int64_t[]){CHANNELS, CHANNELS, 3, 3, 3}, 1.0F / CHANNELS),
-                               .y = filled(context, 5, frame, 0)};
+  convstep_conv3d_args args = {
+      .struct_size = sizeof args,
+      .x = filled(context, 5, frame, 1),
+      .weight = filled(context, 5, (int64_t[]){CHANNELS, CHANNELS, 3, 3, 3}, 1.0F / CHANNELS),
+      .y = filled(context, 5, frame, 0)};
 
   for (int t = 0; t < FRAMES; t++) {
     args.cache_out = caches[t % 2];
@@ -28,6 +29,7 @@ int main(void) {
     printf("frame %d on %s: an inner pixel is %g\n", t, plan.kernel, value_at(context, args.y, WIDTH + 1));
   }
 
-  void *const memory[] = {args.x.data, args.weight.data, args.y.data, caches[0].data, caches[1].data, args.workspace};
+  void *const memory[] = {args.x.data,    args.weight.data, args.y.data,
+                          caches[0].data, caches[1].data,   args.workspace};
   finish(context, memory, sizeof memory / sizeof *memory);
 }

@@ -4,10 +4,9 @@ import argparse
 import time
 from typing import Any
 
+import convstep
 import diffusers
 import torch
-
-import convstep
 
 WAN_22 = {
     "base_dim": 160,

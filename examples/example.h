@@ -13,7 +13,8 @@ static void check(convstep_status status) {
   }
 }
 
-static convstep_tensor filled(const convstep_context *context, int32_t rank, const int64_t *shape, float value) {
+static convstep_tensor filled(const convstep_context *context, int32_t rank, const int64_t *shape,
+                              float value) {
   convstep_tensor tensor = convstep_dense(NULL, CONVSTEP_BF16, rank, shape);
   const size_t count = (size_t)(shape[0] * tensor.strides[0]);
   uint16_t *values = malloc(count * sizeof *values);

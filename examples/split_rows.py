@@ -5,11 +5,10 @@ Run as: torchrun --nproc-per-node 2 split_rows.py
 
 import os
 
+import convstep
 import torch
 import torch.distributed as dist
 from torch import Tensor
-
-import convstep
 
 
 def with_halo(x: Tensor) -> tuple[Tensor, slice]:

@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import convstep
 import torch
 from diffusers import AutoencoderKLWan
-
-import convstep
 
 
 @torch.inference_mode()

@@ -251,7 +251,8 @@ template <int L> CS_DEVICE void prefetch(const cs_conv1d &p, int64_t row, int ch
 // Bandwidth comes from many threads with loads in flight, so registers are capped where the state allows.
 template <class Data, class Stored, int Lanes, int L, bool Plain>
 __global__ __launch_bounds__(kMaxThreads,
-                             sizeof(typename Stored::Bits) * L <= 8 ? 8
+                             Lanes == 8 && !Plain                     ? 5
+                             : sizeof(typename Stored::Bits) * L <= 8 ? 8
                              : sizeof(typename Stored::Bits) * L <= 16
                                  ? 6
                                  : 4) void conv1d(const __grid_constant__ cs_conv1d_params params) {
@@ -370,6 +371,8 @@ template <class Stored> Kernel kernel_for(const cs_conv1d_params &p) {
     return (p.lanes == 2   ? plain_kernel<Stored, 2>
             : p.lanes == 4 ? plain_kernel<Stored, 4>
                            : plain_kernel<Stored, 8>)(p.interleave);
+  } else if (p.lanes == 8) {
+    return conv1d<Stored, Stored, 8, kLag, false>;
   }
   return wide_kernel<Stored, Stored>(p.interleave);
 }

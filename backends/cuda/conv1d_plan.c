@@ -48,16 +48,24 @@ static bool is_plain(const cs_conv1d *p, int lanes) {
 /* A small step is all latency, and is quickest spread thin. A large one wants the widest accesses. */
 static cs_conv1d_params choose(const cs_device *device, const cs_conv1d *p) {
   const int64_t per_processor = p->rows * p->channels / device->processors;
+  const bool large = per_processor > 65536;
   cs_conv1d_params k = {.conv = *p,
                         .threads = per_processor <= 256 ? CS_CONV1D_THREADS / 2 : CS_CONV1D_THREADS,
                         .prefetches = device->overlaps_launches && per_processor <= 8192};
-  for (k.lanes = per_processor <= 512 ? 2 : per_processor <= 65536 ? WIDE : WIDEST; k.lanes > 1; k.lanes /= 2)
+  for (k.lanes = per_processor <= 512      ? 2
+                 : !large || p->slots.data ? WIDE
+                                           : WIDEST;
+       k.lanes > 1; k.lanes /= 2)
     if ((k.plain = is_plain(p, k.lanes)))
       break;
   const bool keeps_tokens = p->state.dtype == p->x.dtype || p->state.dtype == CONVSTEP_F32;
   if (!k.plain)
     k.lanes =
         keeps_tokens && p->x.channel == 1 && p->y.channel == 1 && interleave_for(p, WIDE) >= 0 ? WIDE : 1;
+  /* Three interleaved 16-bit columns of four channels would move in 8-byte pieces. */
+  if (!k.plain && k.lanes == WIDE && large && p->state.dtype != CONVSTEP_F32 &&
+      interleave_for(p, WIDEST) == LAG)
+    k.lanes = WIDEST;
   k.interleave = k.lanes == 1 ? 0 : interleave_for(p, k.lanes);
 
   return k;

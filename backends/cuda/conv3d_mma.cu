@@ -159,7 +159,7 @@ private:
     const uint16_t *from = pixel ? pixel + step.chunk * CS_CHUNK * channel_stride : nullptr;
     if (gathers) {
       gathered.load(from, channel_stride, channels);
-      prefetch_next_chunk(from, channel_stride, channels, lane);
+
       return;
     }
     CS_UNROLL
@@ -178,9 +178,10 @@ private:
   }
 
   CS_DEVICE void multiply(Step step, int column_tap) {
-    const int halves = step.chunk * CS_CHUNK + 16 < static_cast<int>(p.in_channels) ? 2 : 1;
-#pragma unroll 1
-    for (int half = 0; half < halves; half++) {
+    CS_UNROLL
+    for (int half = 0; half < 2; half++) {
+      if (half && step.chunk * CS_CHUNK + 16 >= static_cast<int>(p.in_channels))
+        break;
       Quad rows[kWarpRows + 2];
       CS_UNROLL
       for (int row = 0; row < kWarpRows + 2; row++)

@@ -2,13 +2,12 @@
 
 import itertools
 
+import convstep
 import oracles
 import pytest
 import torch
-from oracles import conv1d_data, error, indices, normal
-
-import convstep
 from convstep import vllm
+from oracles import conv1d_data, error, indices, normal
 
 D = 136
 TYPES = [torch.bfloat16, torch.float16, torch.float32]

@@ -1,13 +1,12 @@
 import itertools
 import pickle
 
+import convstep
 import oracles
 import pytest
 import torch
-from oracles import conv3d_data, error, normal
-
-import convstep
 from convstep import causal_conv3d_cache_step as step
+from oracles import conv3d_data, error, normal
 
 LAST = torch.channels_last_3d
 

@@ -1,11 +1,10 @@
 import sys
 
+import convstep
 import pytest
 import torch
 import transformers
 from oracles import error
-
-import convstep
 
 SMALL = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2}
 ATTENTION = {"intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}

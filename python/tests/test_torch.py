@@ -3,12 +3,11 @@
 import threading
 import time
 
+import convstep
 import pytest
 import torch
-from oracles import conv1d_data, conv3d_data, indices, normal
-
-import convstep
 from convstep import vllm
+from oracles import conv1d_data, conv3d_data, indices, normal
 
 OPERATIONS = {
     "conv3d": (

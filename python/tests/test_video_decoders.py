@@ -6,15 +6,14 @@ import sys
 from pathlib import Path
 
 import accelerate
+import convstep
 import diffusers
 import pytest
 import torch
+from convstep.integrations import video_decoders
 from diffusers.hooks import apply_group_offloading
 from diffusers.models.autoencoders import autoencoder_kl_wan as wan
 from oracles import error
-
-import convstep
-from convstep.integrations import video_decoders
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 MODELS = [(name, config) for name, configs in video_decoders.FAMILIES.items() for config in configs]
@@ -33,7 +32,8 @@ def build(name=MODELS[0][0], config=MODELS[0][1], device="cpu"):
     for key, parameter in vae.named_parameters():
         if "norm" in key:
             parameter.add_(torch.randn_like(parameter) * 0.3)
-    return vae.bfloat16().float().to(device), torch.randn(2, 4, 3, 3, 4).bfloat16().to(device)
+    batch = 1 if name.endswith("15") else 2  # stock HunyuanVideo 1.5 cannot decode a batch
+    return vae.bfloat16().float().to(device), torch.randn(batch, 4, 3, 3, 4).bfloat16().to(device)
 
 
 def decode(vae, latents):

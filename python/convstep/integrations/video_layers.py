@@ -115,7 +115,7 @@ def wan_upsample(self: Served, x: Tensor) -> Any:
     if not _serves(self, x) or x.shape[1] % 4:
         return self.stock(x)
     count, _, height, width = x.shape
-    pixels = x.movedim(1, -1).contiguous().view(torch.int64)[:, :, None, :, None]
+    pixels = x.movedim(1, -1).contiguous().view(-1).view(torch.int64).view(count, height, 1, width, 1, -1)
     return (
         pixels.expand(-1, -1, 2, -1, 2, -1)
         .reshape(count, 2 * height, 2 * width, -1)
