@@ -59,8 +59,10 @@ static void pack_block(const void *argument, int64_t item, int worker) {
     for (int word = 0; word < CS_BLOCK_WORDS; word++)
       for (int n = 0; n < width; n++) {
         float values[2][CS_WINOGRAD_POINTS];
-        for (int i = 0; i < depth; i++)
-          read_filter(job, panel * width + n, (block * CS_BLOCK_WORDS + word) * depth + i, kt, values[i]);
+        const int64_t out = panel * width + n, in = (block * CS_BLOCK_WORDS + word) * depth;
+        read_filter(job, out, in, kt, values[0]);
+        if (depth == 2)
+          read_filter(job, out, in + 1, kt, values[1]);
         uint32_t *to = job->packed + steps * step_words + (int64_t)word * width + n;
         for (int point = 0; point < points; point++)
           to[point * point_words] =

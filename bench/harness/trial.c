@@ -69,7 +69,7 @@ static int64_t set_strides(convstep_tensor *view, layout how) {
     order[i + 1] = 1;
   }
   int64_t stride = 1, span = 1;
-  for (int i = view->rank - 1; i >= 0; i--) {
+  for (int i = (int)cs_min(view->rank, CONVSTEP_MAX_RANK) - 1; i >= 0; i--) {
     const int64_t size = view->shape[order[i]];
     if (i == 0 && (how == PAGED || how == FAR))
       stride = cs_round_up(stride, 8) +

@@ -1,4 +1,4 @@
-"""The operations as citizens of PyTorch: compilation, gradients, streams, graphs, threads; and cross_check."""
+"""The operations within PyTorch: compilation, gradients, streams, graphs and threads; and cross_check."""
 
 import threading
 import time

@@ -75,7 +75,7 @@ def test_is_as_close_to_fp32_as_stock(device, name, config, dtype):
 def test_tiling_slicing_encoding_and_fast_math(device):
     vae, latents = build(device=device)
     vae.spatial_compression_ratio = 4
-    vae.enable_tiling(8, 8, 4, 4)
+    vae.enable_tiling(12, 12, 8, 8)
     vae.enable_slicing()
     want = decode(vae, latents)
     encoded = vae.bfloat16().encode(want[:1, :, :1].bfloat16()).latent_dist.mean

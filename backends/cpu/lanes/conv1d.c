@@ -138,15 +138,15 @@ static void step_any(const cs_conv1d *p, filter *filters, int64_t first_row, int
 
 /* Three and LANES have no common factor, so every third word of three vectors has a lane of its own:
  * two blends collect them, and one permutation puts them in order. */
-#define BLEND_THIRDS(lane, vector_and_phase) ((vector_and_phase) + (lane)) % 3 ? (lane) : LANES + (lane)
-#define SPREAD_OF(lane, phase) (3 * (lane) + (phase)) % LANES
+#define BLEND_THIRDS(lane, vector_and_phase) (((vector_and_phase) + (lane)) % 3 ? (lane) : LANES + (lane))
+#define SPREAD_OF(lane, phase) ((3 * (lane) + (phase)) % LANES)
 #define THIRD_OF(v, phase)                                                                                   \
   SHUFFLE(words, SHUFFLE(words, (v)[0], (v)[1], EACH_LANE(BLEND_THIRDS, LANES + 3 - (phase))), (v)[2],       \
           EACH_LANE(BLEND_THIRDS, 2 * LANES + 3 - (phase)))
 #define IN_ORDER(value, phase) SHUFFLE(words, value, value, EACH_LANE(SPREAD_OF, phase))
 
 /* The way back. 11 is the inverse of 3 modulo 4, 8 and 16. */
-#define SOURCE_OF(lane, phase) ((lane) + 32 - (phase)) * 11 % LANES
+#define SOURCE_OF(lane, phase) (((lane) + 32 - (phase)) * 11 % LANES)
 #define SPREAD(value, phase) SHUFFLE(words, value, value, EACH_LANE(SOURCE_OF, phase))
 #define VECTOR_OF(v, index)                                                                                  \
   SHUFFLE(words, SHUFFLE(words, (v)[0], (v)[1], EACH_LANE(BLEND_THIRDS, (index)*LANES + 2)), (v)[2],         \

@@ -141,10 +141,11 @@ def _trial_error(family: type[Any], config: dict[str, Any]) -> float:
 
 
 @functools.cache
-def _check_family(family: type[Any]) -> None:
+def _check_family(family: Any) -> None:
     """Our forwards restate diffusers' own, so they must be shown to agree with the installed version."""
     rounding_alone = 0.05
-    message = f"diffusers {sys.modules['diffusers'].__version__} has changed {family.__name__}, so convstep cannot patch it"
+    version = sys.modules["diffusers"].__version__
+    message = f"diffusers {version} has changed {family.__name__}, so convstep cannot patch it"
     try:
         errors = [_trial_error(family, config) for config in FAMILIES[family.__name__]]
     except Exception as error:
@@ -153,7 +154,7 @@ def _check_family(family: type[Any]) -> None:
         raise RuntimeError(f"{message}: a trial decode differs from stock by {max(errors):.0%}")
 
 
-def _vaes(model: nn.Module) -> list[tuple[str, Any, type[Any]]]:
+def _vaes(model: nn.Module) -> list[tuple[str, Any, Any]]:
     found = ((name, module, _stock_class(module)) for name, module in model.named_modules())
     return [(name, module, kind) for name, module, kind in found if kind and kind.__name__ in FAMILIES]
 
