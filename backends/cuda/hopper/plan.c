@@ -68,7 +68,9 @@ static bool place_rings(const cs_device *device, cs_tile tile, cs_hopper_params 
     return false;
 
   cs_ring *pixels = k->loader == CS_LOAD_BOXES ? &k->boxes : &k->patches;
-  cs_ring *const needs[] = {&k->weights, &k->weights, pixels,      pixels,
+  /* Turning takes longest where it also writes the carry, and a third patch evens that out. */
+  cs_ring *second = k->loader == CS_LOAD_BOXES && !tile.pairs ? &k->patches : &k->weights;
+  cs_ring *const needs[] = {&k->weights, second,      pixels,      pixels,
                             &k->weights, &k->weights, &k->patches, pixels};
   for (int i = 0; i < CS_COUNT(needs); i++)
     if (needs[i]->slot_bytes <= room) {
@@ -90,6 +92,9 @@ static const double BYTES_PER_CYCLE = 128; /* of shared memory */
 static const double GATHER_ROUND = 1500;   /* 96 threads load a pixel each */
 static const double HANDOVER = 7000;       /* parking a tile and resuming another */
 
+/* Two planar boxes a step are bound by memory. Channel tiles that run together share DRAM's part. */
+static const double PLANAR_PAIR_IN_L2 = 5000, PLANAR_PAIR_IN_DRAM = 3300;
+
 static double step_cycles(const cs_hopper_params *k, cs_tile tile) {
   const int pixels = tile.rows * tile.columns, width = tile.weights_first ? 8 * tile.columns : tile.channels;
   const double math = 18.0 * tile.channels * pixels / 128;
@@ -99,6 +104,8 @@ static double step_cycles(const cs_hopper_params *k, cs_tile tile) {
   const double memory = traffic / BYTES_PER_CYCLE;
   /* Below its limit shared memory still costs power, and with that clock speed. */
   const double cycles = fmax(math, memory) + 0.3 * memory;
+  if (tile.pairs && writes_across_columns(k))
+    return fmax(cycles, PLANAR_PAIR_IN_L2 + PLANAR_PAIR_IN_DRAM / k->schedule.band.value);
   if (k->loader != CS_LOAD_GATHER)
     return cycles;
   return fmax(cycles, GATHER_ROUND * (double)cs_ceil_div((int64_t)(tile.rows + 2) * (tile.columns + 2), 96));
