@@ -48,17 +48,18 @@ public:
 
   CS_DEVICE void run() {
     Step step = {max(cs_absent_frames(p.history) - origin.frame, 0), 0, 0};
+    request_weights(step, 0);
+    const float bias[] = {load_bias(lane), load_bias(kWarp + lane)};
     aim_at(step);
     CS_UNROLL
     for (int phase = 0; phase < kPhases; phase++) {
       request_pixels(step, phase);
       deliver_pixels(step, phase);
     }
-    for (int phase = 0; phase < kWeightStages - 1; phase++) {
-      request_weights(step, phase);
-      commit_copies();
-    }
-    start_from_bias();
+    commit_copies();
+    request_weights(step, 1);
+    commit_copies();
+    start_from(bias);
 
     while (step.tap < 3) {
       const Step next = after(step);
@@ -218,13 +219,18 @@ private:
   // sums[row][j][2 * half + e] is this channel, at column lane / 4 + 8 * half.
   CS_DEVICE int channel_of(int j, int e) const { return origin.channel + 8 * j + lane % 4 * 2 + e; }
 
-  CS_DEVICE void start_from_bias() {
+  CS_DEVICE float load_bias(int in_tile) const {
+    const int channel = origin.channel + in_tile;
+    return p.bias && channel < p.out_channels
+               ? load_parameter<Type>(p.bias, p.bias_dtype, channel * p.bias_stride)
+               : 0;
+  }
+
+  CS_DEVICE void start_from(const float (&bias_by_lane)[2]) {
     CS_UNROLL
     for (int i = 0; i < Channels / 4; i++) {
-      const int j = i / 2, e = i % 2, channel = channel_of(j, e);
-      const float bias = p.bias && channel < p.out_channels
-                             ? load_parameter<Type>(p.bias, p.bias_dtype, channel * p.bias_stride)
-                             : 0;
+      const int j = i / 2, e = i % 2;
+      const float bias = __shfl_sync(kAllLanes, bias_by_lane[j / 4], j % 4 * 8 + lane % 4 * 2 + e);
       CS_UNROLL
       for (int row = 0; row < kWarpRows; row++)
         sums[row][j][e] = sums[row][j][2 + e] = bias;

@@ -9,7 +9,7 @@ static const int tile_channels[] = {CS_MMA_TILES(AS_CHANNELS)};
 static const char *const names[] = {CS_MMA_TILES(AS_NAME) NULL};
 
 /* Loading a patch takes about as long as multiplying it by this many more channels would. */
-enum { PATCH_COST = 12 };
+enum { PATCH_COST = 24 };
 
 static const char *variant_name(int index) { return names[index]; }
 
