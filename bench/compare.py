@@ -263,7 +263,7 @@ def sections(options: argparse.Namespace) -> Iterator[tuple[str, str, Iterator[R
                 (conv3d_row(shape, device, name == "layers", columns) for shape in shapes),
             )
         if name in CONV1D:
-            compiled = None if options.brief else torch.compile(eager_conv1d, dynamic=True)
+            compiled = None if options.brief else torch.compile(eager_conv1d, dynamic=False)
             yield f"conv1d {name}", "GB/s", (conv1d_row(shape, device, compiled) for shape in CONV1D[name])
         if name == "serving":
             yield "host time", "us", host_time()
