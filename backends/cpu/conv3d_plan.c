@@ -5,6 +5,9 @@
 
 enum { MAX_ROWS = 16, MAX_COLUMNS = 128, MAX_PANEL_GROUPS = 64 };
 
+/* AMX multiplies faster than the transformed frames can be moved. */
+enum { FASTEST_WORTH_SAVING = 64 };
+
 static cs_conv3d_job describe(const convstep_context *context, const cs_kernel *kernel, const cs_conv3d *p,
                               const cs_plan *plan) {
   const cs_processor *processor = context->state;
@@ -106,7 +109,7 @@ const char *cs_cpu_plan_conv3d(const convstep_context *context, const cs_kernel 
   const double direct = search(context, kernel, p, false, plan);
   cs_plan fast;
   /* Winograd must pay on the frame itself, so that the number of threads changes no bit. */
-  if (p->math == CONVSTEP_MATH_FAST) {
+  if (p->math == CONVSTEP_MATH_FAST && cs_microkernel_of(kernel)->macs_per_cycle <= FASTEST_WORTH_SAVING) {
     convstep_context alone = *context;
     alone.threads = 1;
     if (search(&alone, kernel, p, true, &fast) < 0.9 * search(&alone, kernel, p, false, &fast))
