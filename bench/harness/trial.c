@@ -62,19 +62,18 @@ void trial_free(trial *t) {
 }
 
 static int64_t set_strides(convstep_tensor *view, layout how) {
-  int order[CONVSTEP_MAX_RANK] = {0, 1, 2, 3, 4}; /* outermost first */
-  const int last = how == CHANNELS_LAST || how == SLICED_LAST ? view->rank - 1 : how == FRAMES_FIRST ? 2 : 1;
-  for (int i = 1; i < last && last < view->rank; i++) {
-    order[i] = i + 1;
-    order[i + 1] = 1;
-  }
+  /* Where dimension 1 lies, counted from the outermost. Those that it passes move out by one. */
+  const int last = how == CHANNELS_LAST || how == SLICED_LAST ? view->rank - 1
+                   : how == FRAMES_FIRST && view->rank > 2    ? 2
+                                                              : 1;
   int64_t stride = 1, span = 1;
-  for (int i = (int)cs_min(view->rank, CONVSTEP_MAX_RANK) - 1; i >= 0; i--) {
-    const int64_t size = view->shape[order[i]];
+  for (int i = view->rank - 1; i >= 0; i--) {
+    const int dimension = i == 0 || i > last ? i : i == last ? 1 : i + 1;
+    const int64_t size = view->shape[dimension];
     if (i == 0 && (how == PAGED || how == FAR))
       stride = cs_round_up(stride, 8) +
                (how == FAR ? cs_round_up((INT64_C(1) << 32) / cs_max(size - 1, 1), 8) : 24);
-    view->strides[order[i]] = stride;
+    view->strides[dimension] = stride;
     span += cs_max(size - 1, 0) * stride;
     const bool sliced = how == SLICED || how == SLICED_LAST;
     stride *= sliced && i == view->rank - 1 ? cs_round_up(size + 1, 8) : size + (sliced || how == CROPPED);
