@@ -7,7 +7,13 @@ if(NOT HWLOC_INCLUDE_DIR OR NOT HWLOC_LIBRARY)
   message(FATAL_ERROR "convstep needs hwloc. On Debian or Ubuntu: sudo apt-get install libhwloc-dev. "
                       "On Fedora or RHEL: sudo dnf install hwloc-devel.")
 endif()
-set(convstep_dependencies ${HWLOC_LIBRARY} ${OpenMP_C_LIB_NAMES} m)
+# GCC finds its OpenMP runtime by name, wherever an installed copy is used. Clang's lies off the linker's path.
+if(CMAKE_C_COMPILER_ID STREQUAL GNU)
+  set(openmp_libraries ${OpenMP_C_LIB_NAMES})
+else()
+  set(openmp_libraries ${OpenMP_C_LIBRARIES})
+endif()
+set(convstep_dependencies ${HWLOC_LIBRARY} ${openmp_libraries} m)
 
 if(DEFINED ENV{CUDACXX})
   set(CMAKE_CUDA_COMPILER $ENV{CUDACXX} CACHE FILEPATH "")
@@ -19,7 +25,8 @@ string(CONCAT how_to_get_cuda
   "CONVSTEP_CUDA=OFF in the environment of ./dev or pip.")
 
 if(DEFINED ENV{CONVSTEP_CUDA})
-  set(CONVSTEP_CUDA $ENV{CONVSTEP_CUDA})
+  # Cached, because a build may run CMake again from an environment that lacks it.
+  set(CONVSTEP_CUDA $ENV{CONVSTEP_CUDA} CACHE BOOL "Build the CUDA backend" FORCE)
 elseif(NOT DEFINED CONVSTEP_CUDA)
   # A machine with a GPU never gets a CPU-only build unasked.
   if(CMAKE_CUDA_COMPILER OR EXISTS /dev/nvidiactl OR EXISTS /usr/lib/wsl/lib/libcuda.so.1)
