@@ -8,29 +8,62 @@ enum {
   CHANNELS = LANES == 16 ? 32 : 16,
 };
 
+#ifdef __aarch64__
+/* NEON multiplies by one lane, so a pixel's register serves four words. That leaves two registers for the
+ * weights. With intrinsics GCC moves loads ahead and spills sums, so the instruction is spelled out. */
+#define MULTIPLY_BY_LANE(lane)                                                                               \
+  UNROLL                                                                                                     \
+  for (int v = 0; v < VECTORS; v++, weights += LANES) {                                                      \
+    const floats filter = load_floats(weights);                                                              \
+    UNROLL                                                                                                   \
+    for (int64_t p = 0; p < pixels; p++)                                                                     \
+      __asm__ volatile("fmla %0.4s, %1.4s, %2.s[" #lane "]"                                                  \
+                       : "+w"(held[p][v])                                                                    \
+                       : "w"(filter), "w"(input[p]));                                                        \
+  }
+
+FORCE_INLINE void multiply_block(floats held[PIXELS][VECTORS], int64_t pixels, const float *inputs,
+                                 const float *weights) {
+#pragma GCC unroll 1
+  for (int word = 0; word < CS_BLOCK_WORDS; word += LANES) {
+    floats input[PIXELS];
+    UNROLL
+    for (int64_t p = 0; p < pixels; p++)
+      input[p] = load_floats(inputs + p * CS_BLOCK_WORDS + word);
+    MULTIPLY_BY_LANE(0);
+    MULTIPLY_BY_LANE(1);
+    MULTIPLY_BY_LANE(2);
+    MULTIPLY_BY_LANE(3);
+  }
+}
+#else
+FORCE_INLINE void multiply_block(floats held[PIXELS][VECTORS], int64_t pixels, const float *inputs,
+                                 const float *weights) {
+#pragma GCC unroll 2
+  for (int word = 0; word < CS_BLOCK_WORDS; word++, weights += CHANNELS) {
+    floats filter[VECTORS];
+    UNROLL
+    for (int64_t v = 0; v < VECTORS; v++)
+      filter[v] = load_floats(weights + v * LANES);
+    UNROLL
+    for (int64_t p = 0; p < pixels; p++) {
+      const floats input = splat(inputs[p * CS_BLOCK_WORDS + word]);
+      UNROLL
+      for (int v = 0; v < VECTORS; v++)
+        held[p][v] = multiply_add(input, filter[v], held[p][v]);
+    }
+  }
+}
+#endif
+
 FORCE_INLINE void multiply_tile(float *sums, int64_t pixels, const float *patch, const int32_t *offsets,
                                 int steps, const float *weights) {
   floats held[PIXELS][VECTORS];
   UNROLL
   for (int64_t i = 0; i < pixels * VECTORS; i++)
     held[i / VECTORS][i % VECTORS] = load_floats(sums + i / VECTORS * CHANNELS + i % VECTORS * LANES);
-  for (int step = 0; step < steps; step++) {
-    const float *inputs = patch + offsets[step];
-#pragma GCC unroll 2
-    for (int word = 0; word < CS_BLOCK_WORDS; word++, weights += CHANNELS) {
-      floats filter[VECTORS];
-      UNROLL
-      for (int64_t v = 0; v < VECTORS; v++)
-        filter[v] = load_floats(weights + v * LANES);
-      UNROLL
-      for (int64_t p = 0; p < pixels; p++) {
-        const floats input = splat(inputs[p * CS_BLOCK_WORDS + word]);
-        UNROLL
-        for (int v = 0; v < VECTORS; v++)
-          held[p][v] = multiply_add(input, filter[v], held[p][v]);
-      }
-    }
-  }
+  for (int step = 0; step < steps; step++, weights += (int64_t)CS_BLOCK_WORDS * CHANNELS)
+    multiply_block(held, pixels, patch + offsets[step], weights);
   UNROLL
   for (int64_t i = 0; i < pixels * VECTORS; i++)
     store(sums + i / VECTORS * CHANNELS + i % VECTORS * LANES, (words)held[i / VECTORS][i % VECTORS]);

@@ -8,7 +8,12 @@
 #include "../cpu.h"
 
 #define FORCE_INLINE static inline __attribute__((always_inline))
+#ifdef __clang__ /* which would unroll by 32 before inlining tells it the count, and keep the sums in memory \
+                  */
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define UNROLL _Pragma("GCC unroll 32")
+#endif
 
 /* NAMED(x) makes a name of this compilation's own. EACH_LANE(f, a) is f(0, a), f(1, a) and so on. */
 #define FOUR_LANES(f, a, first) f(first, a), f((first) + 1, a), f((first) + 2, a), f((first) + 3, a)
@@ -57,14 +62,12 @@ typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
 FORCE_INLINE floats splat(float value) { return (floats){EACH_LANE(SAME_VALUE, value)}; }
 FORCE_INLINE words splat_word(uint32_t value) { return (words){EACH_LANE(SAME_VALUE, value)}; }
 
-FORCE_INLINE words load(const void *from) {
-  words value;
-  memcpy(&value, from, sizeof value);
-  return value;
-}
+/* Not by memcpy, which for AArch64 GCC sends through general registers and the stack. */
+typedef words loose_words __attribute__((aligned(1), may_alias));
+FORCE_INLINE words load(const void *from) { return *(const loose_words *)from; }
 
 FORCE_INLINE floats load_floats(const float *from) { return (floats)load(from); }
-FORCE_INLINE void store(void *to, words value) { memcpy(to, &value, sizeof value); }
+FORCE_INLINE void store(void *to, words value) { *(loose_words *)to = value; }
 FORCE_INLINE words choose(ints mask, words yes, words no) {
   return ((words)mask & yes) | (~(words)mask & no);
 }
