@@ -2,6 +2,21 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(CRITERION REQUIRED IMPORTED_TARGET criterion)
 
 add_executable(convstep_tests
-  kernels.c test_arguments.c test_availability.c test_conv1d.c test_conv3d.c test_conv3d_bits.c test_elements.c
-  test_fast_math.c test_large.c test_norm_silu.c test_process.c)
-target_link_libraries(convstep_tests PRIVATE convstep_harness PkgConfig::CRITERION)
+  kernels.c test_allocations.c test_arguments.c test_availability.c test_conv1d.c test_conv3d.c
+  test_conv3d_bits.c test_cuda_tour.c test_elements.c test_fast_math.c test_large.c test_limits.c
+  test_norm_silu.c test_process.c)
+target_include_directories(convstep_tests SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
+target_link_libraries(convstep_tests PRIVATE convstep_harness PkgConfig::CRITERION ${CMAKE_DL_LIBS})
+
+# test_allocations.c stands in for these.
+foreach(name malloc calloc posix_memalign free fopen hwloc_topology_init hwloc_topology_load
+             hwloc_topology_destroy hwloc_bitmap_alloc hwloc_bitmap_free hwloc_get_cpubind)
+  target_link_options(convstep_tests PRIVATE LINKER:--wrap=${name})
+endforeach()
+
+# These link only with clang: see fuzz/run.sh.
+foreach(name contexts shapes steps)
+  add_executable(fuzz_${name} EXCLUDE_FROM_ALL fuzz/${name}.c)
+  target_link_libraries(fuzz_${name} PRIVATE convstep_harness)
+  target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+endforeach()

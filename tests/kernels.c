@@ -101,3 +101,10 @@ void skip_unless_full(void) {
   if (!getenv("CONVSTEP_FULL_TESTS"))
     cr_skip_test("set CONVSTEP_FULL_TESTS=1, as ./dev test --full does");
 }
+
+void skip_without_cuda(void) {
+  convstep_context *context = open_context(CONVSTEP_BACKEND_CUDA, NULL, 0);
+  if (!context)
+    cr_skip_test("no CUDA device");
+  convstep_context_destroy(context);
+}

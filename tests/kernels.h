@@ -36,4 +36,6 @@ bool same_bits(const sample *a, const sample *b);
 /* For the tests that take minutes or many gigabytes. */
 void skip_unless_full(void);
 
+void skip_without_cuda(void);
+
 #endif

@@ -27,6 +27,11 @@ unset CONVSTEP_BACKEND
 convstep=$build/convstep
 verdicts() { "$convstep" "$@" --json 2>/dev/null | python3 -c 'import json, sys; print(sorted({row["verdict"] for row in json.load(sys.stdin)} - {"skipped", None}))'; }
 expect 0 baseline "$convstep" info
+team() { "$@" "$convstep" info | sed -n 's/.*a team of \([0-9]*\).*/[\1]/p'; }
+one_cpu=(taskset --cpu-list "$(awk '/^Cpus_allowed_list/ { print $2 + 0 }' /proc/self/status)")
+expect 0 '[1]' team env OMP_NUM_THREADS=1
+expect 0 '[1]' team env -u OMP_NUM_THREADS "${one_cpu[@]}"
+expect 0 '[1]' team env OMP_NUM_THREADS=8 OMP_PROC_BIND=true "${one_cpu[@]}"
 expect 0 'carry bit-exact: ok' "$convstep" demo
 expect 0 "['ok']" verdicts check correctness
 expect 0 "['ok']" verdicts bench 1,8,8,1,8,8 '(16, 64)' 3X40 --backend CPU

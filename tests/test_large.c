@@ -5,7 +5,7 @@
 
 TestSuite(large, .init = skip_unless_full);
 
-/* On every CUDA kernel and the best CPU one: the others share its addressing. */
+/* On every kernel, but for conv3d only on the CPU's best: its driver does the addressing for all of them. */
 static void check_in_place(trial t) {
   sample want = expect(&t);
   EACH_KERNEL(k, t.operation) {
@@ -23,7 +23,7 @@ static void check_in_place(trial t) {
     const verdict v = compare(&got, &want);
     cr_expect(is_acceptable(v, &t, &want), "%s: error %.2e", k->name, v.error);
     sample_free(&got);
-    if (k->backend == CONVSTEP_BACKEND_CPU)
+    if (k->backend == CONVSTEP_BACKEND_CPU && t.operation == CONVSTEP_CONV3D)
       break;
   }
   sample_free(&want);

@@ -1,4 +1,6 @@
 /* Contexts, and how the library behaves as a guest in a process. */
+#include <dlfcn.h>
+#include <ftw.h>
 #include <limits.h>
 #include <pthread.h>
 #include <sched.h>
@@ -76,6 +78,10 @@ static void write_file(const char *root, const char *name, const char *text) {
   cr_assert(file && fputs(text, file) >= 0 && fclose(file) == 0);
 }
 
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk) {
+  return remove(path);
+}
+
 Test(context, cgroup_quotas) {
   char root[] = "cgroups-XXXXXX";
   cr_assert_not_null(mkdtemp(root));
@@ -89,6 +95,7 @@ Test(context, cgroup_quotas) {
   write_file(root, "sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n");
   write_file(root, "sys/fs/cgroup/cpu/cpu.cfs_quota_us", "50000\n");
   cr_expect_eq(cs_cpu_quota(root), 1);
+  cr_expect_eq(nftw(root, remove_entry, 8, FTW_DEPTH | FTW_PHYS), 0);
 }
 
 static int count_threads(void) {
@@ -115,7 +122,10 @@ Test(process, a_small_call_wakes_no_team) {
   const int before = count_threads();
   cr_expect(runs_right(context, conv1d_trial(&(conv1d_case){1, 8192})));
   cr_expect(runs_right(context, conv3d_trial(&(conv3d_case){1, 4, 4, 1, 2, 4})));
+  cr_expect(runs_right(context, norm_trial(&(norm_case){1, 96, 1, 4, 8})));
   cr_expect_eq(count_threads(), before);
+  cr_expect(runs_right(context, conv3d_trial(&worth_a_team)));
+  cr_expect_eq(count_threads() > before, describe_context(context).threads > 1, "but a large call does");
   convstep_context_destroy(context);
 }
 
@@ -205,12 +215,38 @@ Test(process, an_impossible_allocation_is_a_status) {
     void *memory = NULL;
     if (context) {
       cr_expect_eq(convstep_alloc(context, (size_t)1 << 60, &memory), CONVSTEP_ERROR_MEMORY);
+      cr_expect(strstr(convstep_last_error(), "memory"), "%s", convstep_last_error());
       cr_expect(runs_right(context, conv1d_trial(&(conv1d_case){3, 64})));
     }
     convstep_context_destroy(context);
   }
 }
 
+/* CUDA refuses a launch on the default stream while a stream that would wait for it is being captured. */
+Test(process, a_refused_launch_is_a_status_and_the_context_goes_on, .init = skip_without_cuda) {
+  enum { BLOCKING = 0, RELAXED = 2 };
+  void *driver = dlopen("libcuda.so.1", RTLD_NOW), *stream = NULL, *graph = NULL;
+  cr_assert_not_null(driver);
+  int (*create_stream)(void **, unsigned) = dlsym(driver, "cuStreamCreate");
+  int (*begin_capture)(void *, int) = dlsym(driver, "cuStreamBeginCapture_v2");
+  int (*end_capture)(void *, void **) = dlsym(driver, "cuStreamEndCapture");
+  convstep_context *context = open_context(CONVSTEP_BACKEND_CUDA, NULL, 0);
+  trial trials[] = {conv3d_trial(&worth_a_team), conv1d_trial(&(conv1d_case){3, 64}),
+                    norm_trial(&(norm_case){1, 8, 1, 2, 3})};
+  for (trial *t = trials; t < trials + CS_COUNT(trials); t++) {
+    staged s;
+    must(stage(context, t, &s));
+    cr_assert(create_stream(&stream, BLOCKING) == 0 && begin_capture(stream, RELAXED) == 0);
+    cr_expect_eq(run_step(context, t->operation, &s.args), CONVSTEP_ERROR_DEVICE);
+    cr_expect(strstr(convstep_last_error(), "CUDA failed in"), "%s", convstep_last_error());
+    (void)end_capture(stream, &graph); /* fails too, but ends it */
+    unstage(&s);
+    cr_expect(runs_right(context, *t));
+  }
+  convstep_context_destroy(context);
+}
+
+/* A fault on the device is for good: CUDA fails every later call of the process. */
 Test(process, a_cuda_error_is_a_status) {
   convstep_context *context = NULL;
   if (convstep_context_create(&(convstep_context_options){sizeof(convstep_context_options),

@@ -1,0 +1,229 @@
+/* libFuzzer on plans, steps and packing. An input describes a valid call, and then spoils some of it. */
+#include <sanitizer/asan_interface.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "choices.h"
+#include "internal.h"
+#include "staging.h"
+
+enum { SHARE = 1 << 13, MOST_ELEMENTS = 1 << 12, MOST_CONTEXTS = 32 };
+
+/* Each tensor starts in a share of its own. ASan guards all that lies outside the tensors. */
+static _Alignas(64) int32_t arena[MAX_TENSORS * SHARE / 4], pristine[CS_COUNT(arena)];
+
+/* ---- Describing a call ---- */
+
+/* Dense in any order of dimensions, each of which may have a gap after it. */
+static convstep_tensor tensor(choices *c, convstep_dtype dtype, int rank, const int64_t *shape) {
+  convstep_tensor view = convstep_dense(NULL, dtype, rank, shape);
+  uint64_t stride = 1;
+  for (int i = rank - 1, turn = pick(c, rank); i >= 0; i--) {
+    view.strides[(i + turn) % rank] = (int64_t)stride;
+    stride *= (uint64_t)shape[(i + turn) % rank] + rarely(c);
+  }
+  return view;
+}
+
+#define TENSOR(dtype, ...) tensor(c, dtype, CS_COUNT(((int64_t[]){__VA_ARGS__})), (int64_t[]){__VA_ARGS__})
+#define OPTIONAL(...) (pick(c, 2) ? TENSOR(__VA_ARGS__) : (convstep_tensor){0})
+
+static void describe_conv3d(choices *c, convstep_conv3d_args *a) {
+  const convstep_dtype dtype = CONVSTEP_BF16 + pick(c, 2);
+  const int64_t b = number(c, 1, 2), in = number(c, 1, 18), out = number(c, 1, 18), t = number(c, 1, 3),
+                h = number(c, 1, 4), w = number(c, 1, 9), cached = number(c, 0, 2);
+  a->x = TENSOR(dtype, b, in, t, h, w);
+  a->cache = OPTIONAL(dtype, b, in, cached, h, w);
+  a->weight = TENSOR(dtype, out, in, 3, 3, 3);
+  a->bias = OPTIONAL(dtype, out);
+  a->residual = OPTIONAL(dtype, b, out, t, h, w);
+  a->y = TENSOR(dtype, b, out, t, h, w);
+  a->cache_out = OPTIONAL(dtype, b, in, 2, h, w);
+  a->history = (convstep_fill)number(c, 0, 1);
+  a->padding = (convstep_fill)number(c, 0, 1);
+  a->math = (convstep_math)number(c, 0, 1);
+}
+
+static void describe_conv1d(choices *c, convstep_conv1d_args *a) {
+  const convstep_dtype dtype = CONVSTEP_BF16 + pick(c, 3), stored = CONVSTEP_BF16 + pick(c, 3);
+  const int64_t b = number(c, 1, 5), d = number(c, 1, 70), t = number(c, 1, 5), slots = number(c, 5, 8),
+                columns = number(c, 3, 7), taps = number(c, 2, 4), options = number(c, 1, 3);
+  a->token_offsets = OPTIONAL(CONVSTEP_I32, (int64_t)((uint64_t)b + 1));
+  a->x = a->token_offsets.rank ? TENSOR(dtype, t, d)
+         : pick(c, 2)          ? TENSOR(dtype, b, d, t)
+                               : TENSOR(dtype, b, d);
+  a->y = tensor(c, dtype, a->x.rank, a->x.shape);
+  a->state = TENSOR(stored, slots, d, columns);
+  a->state_out = TENSOR(stored, slots, d, columns);
+  a->weight = TENSOR(dtype, d, taps);
+  a->bias = OPTIONAL(stored, d);
+  a->slots = pick(c, 2) ? TENSOR(CONVSTEP_I32, b, options) : OPTIONAL(CONVSTEP_I32, b);
+  a->read_choice = OPTIONAL(CONVSTEP_I32, b);
+  a->write_choice = OPTIONAL(CONVSTEP_I32, b);
+  a->ring_positions = OPTIONAL(CONVSTEP_I32, b);
+  a->accepted_tokens = OPTIONAL(CONVSTEP_I32, b);
+  a->activation = (convstep_activation)number(c, 0, 1);
+  a->window = (convstep_window)number(c, 0, 1);
+  a->padding_output = (convstep_padding_output)number(c, 0, 1);
+  a->has_null_slot = pick(c, 2);
+  a->null_slot = number(c, 0, 7);
+}
+
+static void describe_norm(choices *c, convstep_norm_silu_args *a) {
+  const convstep_dtype dtype = CONVSTEP_BF16 + pick(c, 2);
+  const int64_t b = number(c, 1, 2), channels = number(c, 1, 40), t = number(c, 1, 2), h = number(c, 1, 2),
+                w = number(c, 1, 18);
+  a->x = TENSOR(dtype, b, channels, t, h, w);
+  a->gamma = TENSOR(dtype, channels);
+  a->y = TENSOR(dtype, b, channels, t, h, w);
+}
+
+static void spoil(choices *c, convstep_tensor **views, int count) {
+  convstep_tensor *view = views[pick(c, count)];
+  const convstep_tensor *other = views[pick(c, count)];
+  const int dimension = pick(c, CONVSTEP_MAX_RANK);
+  switch (pick(c, 9)) {
+  case 0: view->shape[dimension] = number(c, 0, 9); break;
+  case 1: view->strides[dimension] = number(c, -99, 99); break;
+  case 2: view->rank = (int32_t)number(c, 0, 6); break;
+  case 3: view->dtype = (convstep_dtype)number(c, 0, 5); break;
+  case 4: view->data = (void *)((uintptr_t)other->data + (uintptr_t)number(c, -99, 99)); break;
+  case 5: view->data = (void *)wild(c); break;
+  case 6: *view = *other; break;
+  case 7: *view = (convstep_tensor){0}; break;
+  default: arena[pick(c, count) * SHARE / 4 + pick(c, 8)] = (int32_t)number(c, -1, 9);
+  }
+}
+
+/* ---- Making it ---- */
+
+/* Whether an accepted view is small and within the arena. If so, lifts the guard from it. */
+static bool admit(const convstep_tensor *view) {
+  const int64_t size = cs_element_bytes(view->dtype), count = count_elements(view);
+  if (view->rank == 0 || count == 0)
+    return true;
+  uintptr_t first = (uintptr_t)view->data, end = first + (uintptr_t)size;
+  for (int i = 0; i < view->rank; i++)
+    *(view->strides[i] < 0 ? &first : &end) += (uintptr_t)((view->shape[i] - 1) * view->strides[i] * size);
+  if (count > MOST_ELEMENTS || first < (uintptr_t)arena || end < first ||
+      end > (uintptr_t)arena + sizeof arena)
+    return false;
+  ASAN_UNPOISON_MEMORY_REGION((void *)first, end - first);
+  return true;
+}
+
+static convstep_status run_nothing(const convstep_context *context, const cs_kernel *kernel,
+                                   const cs_problem *problem, const cs_plan *plan) {
+  return CONVSTEP_OK;
+}
+
+/* For calls whose memory does not exist: the checks run, and then no kernel. */
+#define IDLE(id)                                                                                             \
+  &(const cs_kernel) { .name = "idle", .operation = (id), .run = run_nothing }
+static const cs_kernel *const idle_kernels[] = {IDLE(CONVSTEP_CONV3D), IDLE(CONVSTEP_CONV1D),
+                                                IDLE(CONVSTEP_NORM_SILU), NULL};
+static const cs_backend idle_backend = {CONVSTEP_BACKEND_CPU, "idle", idle_kernels};
+static const convstep_context idle = {.backend = &idle_backend, .forced_variant = -1};
+
+static convstep_context *contexts[MOST_CONTEXTS];
+static int context_count;
+
+int LLVMFuzzerInitialize(int *count, char ***arguments) {
+  contexts[context_count++] = open_context(CONVSTEP_BACKEND_CPU, NULL, 1);
+  contexts[context_count++] = open_context(CONVSTEP_BACKEND_REFERENCE, NULL, 1);
+  convstep_kernel_info k;
+  for (int i = 0; (k = kernel_at(contexts[0], i)).name; i++)
+    if (k.operation == CONVSTEP_CONV3D && !k.unavailable)
+      contexts[context_count++] = open_context(CONVSTEP_BACKEND_CPU, k.name, 1);
+  for (int i = 0; i < CS_COUNT(pristine); i++)
+    pristine[i] = i % (SHARE / 4) % 7; /* as indices, these rise and mostly fit */
+  return 0;
+}
+
+/* Exactly as long as asked for, unless it is to be too short, and at any alignment. */
+static void *buffer_for(choices *c, size_t *bytes, void **allocation) {
+  const size_t shift = (size_t)pick(c, 256);
+  *bytes -= *bytes > 0 && rarely(c);
+  *allocation = malloc(shift + *bytes + (*bytes == 0));
+  return rarely(c) ? NULL : (char *)*allocation + shift;
+}
+
+static convstep_status pack(choices *c, const convstep_context *context, convstep_conv3d_args *a,
+                            convstep_packed_weight *packed, void **allocation) {
+  convstep_pack_args args = {sizeof args, a->weight, (convstep_math)number(c, 0, 1)};
+  CS_TRY(convstep_conv3d_pack_size(context, &args, &args.buffer_bytes));
+  if (!admit(&args.weight))
+    return CONVSTEP_OK;
+  args.buffer = buffer_for(c, &args.buffer_bytes, allocation);
+  CS_TRY(convstep_conv3d_pack(context, &args, packed));
+  a->weight = rarely(c) ? a->weight : (convstep_tensor){0};
+  a->packed_weight = packed;
+  return CONVSTEP_OK;
+}
+
+static convstep_status call(choices *c, convstep_operation operation, step_args *args, void *allocations[2]) {
+  const convstep_context *context = contexts[pick(c, context_count)];
+  convstep_packed_weight packed;
+  convstep_plan plan;
+  if (operation == CONVSTEP_CONV3D && pick(c, 2))
+    CS_TRY(pack(c, rarely(c) ? contexts[0] : context, &args->conv3d, &packed, &allocations[0]));
+  const convstep_status planned = plan_step(context, operation, args, &plan);
+  if (planned != CONVSTEP_OK) {
+    if (run_step(context, operation, args) != planned)
+      fail("a step and its plan disagree: %s", convstep_last_error());
+    return planned;
+  }
+  convstep_tensor *views[MAX_TENSORS];
+  for (int i = tensors_of(operation, args, views) - 1; i >= 0; i--)
+    if (!admit(views[i]))
+      return run_step(&idle, operation, args);
+  if (operation == CONVSTEP_CONV3D) {
+    args->conv3d.workspace_bytes = plan.workspace_bytes;
+    args->conv3d.workspace = buffer_for(c, &args->conv3d.workspace_bytes, &allocations[1]);
+  }
+  return run_step(context, operation, args);
+}
+
+/* Instrumented, this would take most of the fuzzer's time. */
+__attribute__((no_sanitize("address", "undefined", "coverage"))) static uint64_t digest_of_arena(void) {
+  uint64_t digest = 0;
+  for (int i = 0; i < CS_COUNT(arena); i++)
+    digest += (uint32_t)arena[i] * (2 * (uint64_t)i + 1);
+  return digest;
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+  choices input = {data, data + size}, *c = &input;
+  const convstep_operation operation = (convstep_operation)pick(c, 3);
+  const size_t sizes[] = {sizeof(convstep_conv3d_args), sizeof(convstep_conv1d_args),
+                          sizeof(convstep_norm_silu_args)};
+  step_args args;
+  memset(&args, 0, sizeof args);
+  args.conv3d.struct_size = sizes[operation] - (rarely(c) ? (size_t)pick(c, 256) : 0);
+  if (operation == CONVSTEP_CONV3D)
+    describe_conv3d(c, &args.conv3d);
+  else if (operation == CONVSTEP_CONV1D)
+    describe_conv1d(c, &args.conv1d);
+  else
+    describe_norm(c, &args.norm);
+
+  convstep_tensor *views[MAX_TENSORS];
+  const int count = tensors_of(operation, &args, views);
+  for (int i = 0; i < count; i++)
+    views[i]->data = views[i]->rank ? &arena[i * SHARE / 4] : NULL;
+  memcpy(arena, pristine, sizeof arena);
+  for (int spoilt = pick(c, 8); spoilt > 0; spoilt--)
+    spoil(c, views, count);
+  const uint64_t before = digest_of_arena();
+
+  void *allocations[2] = {0};
+  (void)cs_fail(CONVSTEP_OK, "%s", "");
+  ASAN_POISON_MEMORY_REGION(arena, sizeof arena);
+  const convstep_status status = call(c, operation, &args, allocations);
+  ASAN_UNPOISON_MEMORY_REGION(arena, sizeof arena);
+  if (status != CONVSTEP_OK && (!*convstep_last_error() || digest_of_arena() != before))
+    fail("status %d came without a message, or after writing: %s", status, convstep_last_error());
+  free(allocations[0]);
+  free(allocations[1]);
+  return 0;
+}

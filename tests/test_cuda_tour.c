@@ -1,0 +1,95 @@
+/* The fewest and smallest steps that reach every CUDA kernel and loader, for compute_sanitizer.sh. */
+#include <stdio.h>
+#include <string.h>
+
+#include "kernels.h"
+
+#define ALL_IN(how) .x = (how), .cache = (how), .residual = (how), .y = (how), .cache_out = (how)
+#define FAST .math = CONVSTEP_MATH_FAST
+#define SERVING .in_place = true, .slots = true, .bad_indices = true
+
+/* Each runs on every tile that takes it, and has enough steps to go round the rings in shared memory. */
+static const conv3d_case conv3d_cases[] = {
+    {1, 40, 24, 1, 9, 40, ALL_IN(CHANNELS_LAST), .with_residual = true},
+    {1, 40, 24, 1, 9, 40, .with_residual = true},
+    {1, 40, 24, 1, 7, 13, ALL_IN(CROPPED), .weight = CROPPED, .with_residual = true},
+    {1, 40, 24, 1, 7, 8, .dtype = CONVSTEP_F16, .cache = CHANNELS_LAST, .padding = CONVSTEP_FILL_REPLICATE},
+    /* The thin tile. */
+    {1, 64, 8, 1, 17, 16, ALL_IN(CHANNELS_LAST), .weight = CHANNELS_LAST},
+    {1, 40, 3, 2, 17, 16, .missing_frames = 2, .packed = true},
+    {1, 40, 3, 1, 17, 13, .dtype = CONVSTEP_F16},
+    /* Pairs of frames, and a frame left over. */
+    {1, 40, 24, 2, 9, 16, FAST, ALL_IN(CHANNELS_LAST), .with_residual = true},
+    {1, 40, 24, 3, 7, 16, FAST}};
+
+static const conv1d_case conv1d_cases[] = {
+    /* The plain step on 2, 4 and 8 lanes, and on folded rows. */
+    {7, 64},
+    {7, 64, SERVING, .state = CHANNELS_LAST},
+    {40, 2048},
+    {40, 2048, SERVING, .state = CHANNELS_LAST},
+    {1100, 8192},
+    {1100, 8192, .state = CHANNELS_LAST},
+    {43, 203},
+    /* Any other step on 1, 4 and 8 lanes. */
+    {7, 67, SERVING, .x = CROPPED},
+    {7, 64, SERVING, .ring = true, .tokens = 7, .extra_columns = 2, .x = CHANNELS_LAST},
+    {7, 64, SERVING, .speculative = true, .ragged = true, .tokens = 4, .extra_columns = 2,
+     .state = CHANNELS_LAST},
+    {7, 64, SERVING, .choices = true, .taps = 3, .state_dtype = CONVSTEP_F32},
+    {1100, 8192, .weight_dtype = CONVSTEP_F32}};
+
+static const norm_case norm_cases[] = {{1, 96, 1, 3, 19, .x = CHANNELS_LAST, .y = CHANNELS_LAST},
+                                       {1, 3, 1, 3, 19, CONVSTEP_F16}};
+
+#define CHECK_ALL(name)                                                                                      \
+  for (int i = 0; i < CS_COUNT(name##_cases); i++) {                                                         \
+    char label[32];                                                                                          \
+    (void)snprintf(label, sizeof label, #name " case %d", i);                                                \
+    check_everywhere(name##_trial(&name##_cases[i]), false, label);                                          \
+  }
+
+/* With packed weights, a step needs a workspace only if its blocks hand sums over. */
+static void check_handover(const kernel *k, convstep_math math) {
+  bool shares = false;
+  for (int64_t height = 64; height <= 512 && !shares; height += 8) {
+    trial t = conv3d_trial(&(conv3d_case){1, 96, 24, 2, height, 128, .math = math, .packed = true});
+    staged s;
+    must(stage(k->context, &t, &s));
+    shares = s.plan.workspace_bytes > 0;
+    if (shares) {
+      sample want = expect(&t);
+      run_staged(&s);
+      fetch(&s, false);
+      sample got = observe(&t, &want);
+      cr_expect(is_acceptable(compare(&got, &want), &t, &want), "handover on %s", k->name);
+      sample_free(&got);
+      sample_free(&want);
+    }
+    unstage(&s);
+    trial_free(&t);
+  }
+  cr_expect(shares, "no height makes %s share tiles out", k->name);
+}
+
+TestSuite(cuda_tour, .init = skip_without_cuda);
+
+Test(cuda_tour, every_kernel_and_loader) {
+  CHECK_ALL(conv3d);
+  CHECK_ALL(conv1d);
+  CHECK_ALL(norm);
+}
+
+/* On Hopper's first direct tile and its first tile for pairs. */
+Test(cuda_tour, tiles_shared_out) {
+  bool done[2] = {false, false};
+  EACH_KERNEL(k, CONVSTEP_CONV3D) {
+    const bool pairs = strstr(k->name, "pairs");
+    if (strstr(k->name, "hopper:") && !done[pairs]) {
+      check_handover(k, pairs ? CONVSTEP_MATH_FAST : CONVSTEP_MATH_EXACT);
+      done[pairs] = true;
+    }
+  }
+  if (!done[0])
+    cr_skip_test("no Hopper device");
+}
