@@ -114,6 +114,53 @@ static void spoil_norm(const staged *s, const trial *original) {
 
 Test(arguments, norm_silu) { on_each_backend(norm_trial(&(norm_case){1, 8, 1, 2, 3}), spoil_norm); }
 
+/* Each tensor in turn points to null, has a type of the other kind, or has one more dimension. */
+static void spoil_each_tensor(const staged *s, const trial *original) {
+  step_args args = s->args;
+  convstep_tensor *views[MAX_TENSORS];
+  for (int i = tensors_of(original->operation, &args, views) - 1; i >= 0; i--) {
+    convstep_tensor *view = views[i];
+    if (view->rank == 0)
+      continue;
+    view->data = NULL;
+    expect_refusal(s, original, &args, CONVSTEP_ERROR_ARGUMENT, "points to null");
+    args = s->args;
+    view->dtype = view->dtype == CONVSTEP_I32 ? CONVSTEP_F32 : CONVSTEP_I32;
+    expect_refusal(s, original, &args, CONVSTEP_ERROR_DTYPE, "expected");
+    args = s->args;
+    if (view->rank < CONVSTEP_MAX_RANK)
+      view->shape[view->rank] = 1;
+    view->rank++;
+    expect_refusal(s, original, &args, CONVSTEP_ERROR_SHAPE, "expected");
+    args = s->args;
+  }
+}
+
+Test(arguments, no_tensor_goes_unchecked) {
+  on_each_backend(conv3d_trial(&(conv3d_case){2, 8, 8, 2, 4, 8, .with_residual = true}), spoil_each_tensor);
+  on_each_backend(conv1d_trial(&(conv1d_case){4, 16, 2, .choices = true, .ring = true}), spoil_each_tensor);
+  on_each_backend(conv1d_trial(&(conv1d_case){4, 16, 2, .ragged = true, .speculative = true}),
+                  spoil_each_tensor);
+  on_each_backend(norm_trial(&(norm_case){1, 8, 1, 2, 3}), spoil_each_tensor);
+}
+
+static void spoil_packing(const staged *s, const trial *original) {
+  convstep_packed_weight packed;
+  convstep_pack_args a = {sizeof a, s->args.conv3d.weight, .buffer = s->args.conv3d.workspace};
+  must(convstep_conv3d_pack_size(s->context, &a, &a.buffer_bytes));
+  a.buffer_bytes--;
+  cr_expect_eq(convstep_conv3d_pack(s->context, &a, &packed), CONVSTEP_ERROR_WORKSPACE);
+  a.buffer_bytes++;
+  a.buffer = a.weight.data;
+  cr_expect_eq(convstep_conv3d_pack(s->context, &a, &packed), CONVSTEP_ERROR_OVERLAP);
+  a.buffer = NULL;
+  cr_expect_eq(convstep_conv3d_pack(s->context, &a, &packed), CONVSTEP_ERROR_ARGUMENT);
+  a.weight.shape[4] = 2;
+  cr_expect_eq(convstep_conv3d_pack(s->context, &a, &packed), CONVSTEP_ERROR_SHAPE);
+}
+
+Test(arguments, packing) { on_each_backend(conv3d_trial(&(conv3d_case){1, 8, 8, 1, 4, 4}), spoil_packing); }
+
 Test(arguments, disjoint_slices_of_one_buffer_are_fine) {
   trial t = conv3d_trial(&(conv3d_case){2, 8, 8, 5, 4, 8, .missing_frames = 2, .data = INTEGERS});
   convstep_conv3d_args *a = &t.args.conv3d;
