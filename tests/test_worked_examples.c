@@ -3,18 +3,18 @@
 #include "element.h"
 #include "kernels.h"
 
-static void set(const convstep_tensor *view, const float *values) {
-  for (int64_t i = 0; i < count_elements(view); i++)
+static void set(const convstep_tensor *view, int count, const float *values) {
+  for (int i = 0; i < count; i++)
     if (view->dtype == CONVSTEP_I32)
       *(int32_t *)element_at(view, i) = (int32_t)values[i];
     else
       cs_store(element_at(view, i), view->dtype, 0, values[i]);
 }
 
-static void expect_values(const convstep_tensor *view, const float *values, const char *label) {
-  for (int64_t i = 0; i < count_elements(view); i++) {
+static void expect_values(const convstep_tensor *view, int count, const float *values, const char *label) {
+  for (int i = 0; i < count; i++) {
     const float got = cs_load(element_at(view, i), view->dtype, 0);
-    cr_expect_eq(got, values[i], "%s: element %d is %g, expected %g", label, (int)i, got, values[i]);
+    cr_expect_eq(got, values[i], "%s: element %d is %g, expected %g", label, i, got, values[i]);
   }
 }
 
@@ -59,14 +59,14 @@ Test(worked_examples, conv1d_windows_rings_speculation_and_padding) {
     cr_assert(!c.slots || a->state.shape[0] == SLOTS);
     a->has_null_slot = true;
     a->null_slot = NULL_SLOT;
-    set(&a->x, (float[]){6, 7});
-    set(&slot, (float[]){1, 2, 3, 4, 5});
-    set(&a->weight, (float[]){100, 10, 1});
+    set(&a->x, 2, (float[]){6, 7});
+    set(&slot, 5, (float[]){1, 2, 3, 4, 5});
+    set(&a->weight, 3, (float[]){100, 10, 1});
     if (c.ring || c.speculative || c.slots)
-      set(c.ring ? &a->ring_positions : c.slots ? &a->slots : &a->accepted_tokens, &rows[i].index);
+      set(c.ring ? &a->ring_positions : c.slots ? &a->slots : &a->accepted_tokens, 1, &rows[i].index);
     run_reference(&t);
-    expect_values(&a->y, rows[i].y, rows[i].label);
-    expect_values(&slot, rows[i].state, rows[i].label);
+    expect_values(&a->y, 2, rows[i].y, rows[i].label);
+    expect_values(&slot, 5, rows[i].state, rows[i].label);
     trial_free(&t);
   }
 }
@@ -88,13 +88,12 @@ Test(worked_examples, conv3d_history_and_padding) {
     trial t = conv3d_trial(&(conv3d_case){1, 1, 1, 1, 1, 1, CONVSTEP_F16, pixels[i].missing_frames,
                                           pixels[i].history, pixels[i].padding, .no_bias = true});
     const convstep_conv3d_args *a = &t.args.conv3d;
-    set(&a->x, (float[]){3});
-    if (a->cache.rank)
-      set(&a->cache, (float[]){1, 2});
-    set(&a->weight, (float[27]){[0] = 1000, [4] = 100, [13] = 10, [22] = 1});
+    set(&a->x, 1, (float[]){3});
+    set(&a->cache, 2 - pixels[i].missing_frames, (float[]){1, 2});
+    set(&a->weight, 27, (float[27]){[0] = 1000, [4] = 100, [13] = 10, [22] = 1});
     run_reference(&t);
-    expect_values(&a->y, &pixels[i].y, pixels[i].label);
-    expect_values(&a->cache_out, pixels[i].carry, pixels[i].label);
+    expect_values(&a->y, 1, &pixels[i].y, pixels[i].label);
+    expect_values(&a->cache_out, 2, pixels[i].carry, pixels[i].label);
     trial_free(&t);
   }
 }
