@@ -42,7 +42,7 @@ convstep_status cs_cpu_run_conv1d(const convstep_context *context, const cs_kern
   const bool streams = p->state.data != p->state_out.data && p->x.data != p->y.data &&
                        16 * count_values(p) > (double)processor->last_cache_bytes;
   const conv1d_job job = {p, ((const cs_cpu_kernel *)kernel->detail)->lanes, plan, streams};
-  cs_run_tasks(plan->workers, cs_ceil_div(p->rows, plan->rows) * cs_ceil_div(p->channels, plan->channels),
-               run_item, &job);
+  cs_run_tasks(context, plan->workers,
+               cs_ceil_div(p->rows, plan->rows) * cs_ceil_div(p->channels, plan->channels), run_item, &job);
   return CONVSTEP_OK;
 }

@@ -22,7 +22,7 @@ typedef struct cs_conv3d_job {
   /* A worker's scratch; all in words. */
   int line;              /* pixels from one row of a patch or of the sums to the next */
   int cells;             /* 2 x 2 outputs of a tile, rounded up for the microkernel */
-  int64_t block_words;   /* one block of a patch */
+  int64_t block_words;   /* one block of a patch, or of a Winograd point */
   int64_t point_words;   /* one Winograd point of a frame: [block][cell] */
   int64_t product_words; /* one Winograd point of a panel's products */
   int64_t frame_words, scratch_words;
@@ -31,6 +31,10 @@ typedef struct cs_conv3d_job {
   const uint32_t *weights;
   uint32_t *scratch;
 } cs_conv3d_job;
+
+static inline const cs_lanes *cs_lanes_of(const cs_kernel *kernel) {
+  return ((const cs_cpu_kernel *)kernel->detail)->lanes;
+}
 
 static inline const cs_microkernel *cs_microkernel_of(const cs_kernel *kernel) {
   const cs_cpu_kernel *detail = kernel->detail;
@@ -43,8 +47,8 @@ static inline int cs_block_channels(const cs_microkernel *micro) {
 
 size_t cs_cpu_weight_bytes(const cs_microkernel *micro, const cs_weight *weight, bool winograd);
 
-void cs_cpu_pack_weights(const convstep_context *context, const cs_microkernel *micro,
-                         const cs_weight *weight, bool winograd, void *buffer);
+void cs_cpu_pack_weights(const convstep_context *context, const cs_kernel *kernel, const cs_weight *weight,
+                         bool winograd, void *buffer);
 
 /* Sets the job's scratch sizes from its tile. */
 void cs_lay_out_scratch(cs_conv3d_job *job);

@@ -1,8 +1,12 @@
 /* Packs conv3d weights into a microkernel's panels. Channels past the end are zeros. */
+#include <string.h>
+
 #include "conv3d.h"
-#include "element.h"
+
+enum { LINE_WORDS = 16, TAPS = 3 * CS_DIRECT_POINTS, MAX_DEPTH = 2 * CS_BLOCK_WORDS };
 
 typedef struct {
+  const cs_lanes *lanes;
   const cs_microkernel *micro;
   const cs_weight *weight;
   bool winograd;
@@ -17,67 +21,85 @@ size_t cs_cpu_weight_bytes(const cs_microkernel *micro, const cs_weight *weight,
                   cs_ceil_div(weight->in_channels, cs_block_channels(micro)) * CS_BLOCK_WORDS * 4);
 }
 
-/* Three taps to Winograd's four points. */
-static void transform(const float *g, int64_t step, float *u, int64_t point_step) {
-  u[0] = g[0];
-  u[point_step] = (g[0] + g[2 * step] + g[step]) / 2;
-  u[2 * point_step] = (g[0] + g[2 * step] - g[step]) / 2;
-  u[3 * point_step] = g[2 * step];
+/* One output channel's weights for a block, as [tap][input channel]. */
+static void read_filter(const pack_job *job, int64_t out, int64_t block, uint16_t *taps) {
+  const cs_weight *w = job->weight;
+  const int64_t depth = cs_block_channels(job->micro), first = block * depth;
+  const int channels = out < w->out_channels ? (int)cs_min(depth, w->in_channels - first) : 0;
+  if (channels < depth)
+    memset(taps, 0, (size_t)(TAPS * depth) * sizeof *taps);
+  const int run = w->plain.row == 3 * w->plain.column && w->plain.frame == 3 * w->plain.row ? TAPS : 3;
+  for (int tap = 0; channels > 0 && tap < TAPS; tap += run)
+    job->lanes->copy((cs_matrix){taps + tap * depth, depth, 1},
+                     cs_row_at(&w->plain, (cs_box){out, tap / 9, tap / 3 % 3, 0}, first), run, channels);
 }
 
-static void read_filter(const pack_job *job, int64_t out, int64_t in, int kt,
-                        float points[CS_WINOGRAD_POINTS]) {
-  const cs_weight *w = job->weight;
-  float taps[9] = {0}, across[12];
-  if (out < w->out_channels && in < w->in_channels) {
-    const uint16_t *filter = cs_at(&w->plain, out, in, kt, 0, 0);
-    for (int kh = 0; kh < 3; kh++)
-      for (int kw = 0; kw < 3; kw++)
-        taps[3 * kh + kw] = cs_load(filter, w->dtype, kh * w->plain.row + kw * w->plain.column);
+/* Three taps to Winograd's four points, for `count` values side by side. */
+static void transform(float *restrict u, const float *restrict g, int64_t count) {
+  for (int64_t i = 0; i < count; i++) {
+    u[i] = g[i];
+    u[count + i] = (g[i] + g[2 * count + i] + g[count + i]) / 2;
+    u[2 * count + i] = (g[i] + g[2 * count + i] - g[count + i]) / 2;
+    u[3 * count + i] = g[2 * count + i];
   }
-  if (!job->winograd) {
-    memcpy(points, taps, sizeof taps);
+}
+
+/* One time tap of such a filter, to [point][word]. */
+static void make_words(const pack_job *job, const uint16_t *taps, void *words) {
+  const int64_t depth = cs_block_channels(job->micro);
+  const bool narrows = job->micro->word_channels == 2;
+  if (narrows && !job->winograd) {
+    memcpy(words, taps, (size_t)(CS_DIRECT_POINTS * depth) * sizeof *taps);
     return;
   }
-  for (int64_t kh = 0; kh < 3; kh++)
-    transform(taps + 3 * kh, 1, across + 4 * kh, 1);
-  for (int column = 0; column < 4; column++)
-    transform(across + column, 4, points + column, 4);
+  float wide[CS_WINOGRAD_POINTS * MAX_DEPTH], across[12 * MAX_DEPTH];
+  job->lanes->widen(job->winograd ? wide : words, taps, job->weight->dtype, (int)(CS_DIRECT_POINTS * depth));
+  if (!job->winograd)
+    return;
+  for (int64_t row = 0; row < 3; row++)
+    transform(across + 4 * row * depth, wide + 3 * row * depth, depth);
+  transform(narrows ? wide : words, across, 4 * depth);
+  if (narrows)
+    job->lanes->narrow(words, wide, NULL, CONVSTEP_BF16, (int)(CS_WINOGRAD_POINTS * depth));
 }
 
-/* One block of one panel. */
+/* One block of sixteen output channels, whose words fill cache lines. */
 static void pack_block(const void *argument, int64_t item, int worker) {
   const pack_job *job = argument;
-  const int width = job->micro->channels, depth = job->micro->word_channels,
-            points = points_of(job->winograd);
-  const int64_t panel = item / job->blocks, block = item % job->blocks,
-                step_words = (int64_t)CS_BLOCK_WORDS * width;
+  const int64_t width = job->micro->channels, step_words = CS_BLOCK_WORDS * width,
+                points = points_of(job->winograd);
+  const int64_t first = item / job->blocks * LINE_WORDS, block = item % job->blocks;
   const int64_t point_words = job->winograd ? 3 * job->blocks * step_words : step_words;
-  for (int kt = 0; kt < 3; kt++) {
+  uint16_t taps[LINE_WORDS][TAPS * MAX_DEPTH];
+  for (int n = 0; n < LINE_WORDS; n++)
+    read_filter(job, first + n, block, taps[n]);
+  for (int64_t kt = 0; kt < 3; kt++) {
+    float words[LINE_WORDS][CS_WINOGRAD_POINTS + 1]
+               [CS_BLOCK_WORDS]; /* the spare point spreads the cache sets */
+    for (int n = 0; n < LINE_WORDS; n++)
+      make_words(job, taps[n] + kt * CS_DIRECT_POINTS * cs_block_channels(job->micro), words[n]);
     const int64_t steps =
-        panel * 3 * job->blocks * points + (kt * job->blocks + block) * (job->winograd ? 1 : points);
-    for (int word = 0; word < CS_BLOCK_WORDS; word++)
-      for (int n = 0; n < width; n++) {
-        float values[2][CS_WINOGRAD_POINTS];
-        const int64_t out = panel * width + n, in = (block * CS_BLOCK_WORDS + word) * depth;
-        read_filter(job, out, in, kt, values[0]);
-        if (depth == 2)
-          read_filter(job, out, in + 1, kt, values[1]);
-        uint32_t *to = job->packed + steps * step_words + (int64_t)word * width + n;
-        for (int point = 0; point < points; point++)
-          to[point * point_words] =
-              depth == 2 ? cs_round_bf16(values[0][point]) | (uint32_t)cs_round_bf16(values[1][point]) << 16
-                         : cs_float_bits(values[0][point]);
-      }
+        first / width * 3 * job->blocks * points + (kt * job->blocks + block) * (job->winograd ? 1 : points);
+    uint32_t *to = job->packed + steps * step_words + first % width;
+    for (int point = 0; point < points; point++)
+      for (int word = 0; word < CS_BLOCK_WORDS; word++)
+        for (int n = 0; n < LINE_WORDS; n++)
+          memcpy(to + point * point_words + word * width + n, &words[n][point][word], sizeof *to);
   }
 }
 
-void cs_cpu_pack_weights(const convstep_context *context, const cs_microkernel *micro,
-                         const cs_weight *weight, bool winograd, void *buffer) {
-  const pack_job job = {micro, weight, winograd, cs_ceil_div(weight->in_channels, cs_block_channels(micro)),
+void cs_cpu_pack_weights(const convstep_context *context, const cs_kernel *kernel, const cs_weight *weight,
+                         bool winograd, void *buffer) {
+  const cs_microkernel *micro = cs_microkernel_of(kernel);
+  const pack_job job = {cs_lanes_of(kernel),
+                        micro,
+                        weight,
+                        winograd,
+                        cs_ceil_div(weight->in_channels, cs_block_channels(micro)),
                         buffer};
   const int workers = cs_workers_for(context, 2.0 * (double)cs_cpu_weight_bytes(micro, weight, winograd));
-  cs_run_tasks(workers, cs_ceil_div(weight->out_channels, micro->channels) * job.blocks, pack_block, &job);
+  cs_run_tasks(context, workers, cs_round_up(weight->out_channels, micro->channels) / LINE_WORDS * job.blocks,
+               pack_block, &job);
 }
 
 /* A caller's packed weight holds the direct form, and after it Winograd's if fast math may use it. */
@@ -90,9 +112,9 @@ size_t cs_cpu_packed_bytes(const cs_kernel *kernel, const cs_weight *weight) {
 convstep_status cs_cpu_pack(const convstep_context *context, const cs_kernel *kernel, const cs_weight *weight,
                             void *buffer, void *stream) {
   const cs_microkernel *micro = cs_microkernel_of(kernel);
-  cs_cpu_pack_weights(context, micro, weight, false, buffer);
+  cs_cpu_pack_weights(context, kernel, weight, false, buffer);
   if (weight->math == CONVSTEP_MATH_FAST)
-    cs_cpu_pack_weights(context, micro, weight, true,
+    cs_cpu_pack_weights(context, kernel, weight, true,
                         (char *)buffer + cs_cpu_weight_bytes(micro, weight, false));
   return CONVSTEP_OK;
 }

@@ -14,7 +14,7 @@ static cs_conv3d_job describe(const convstep_context *context, const cs_kernel *
   const cs_microkernel *micro = cs_microkernel_of(kernel);
   const int64_t block_weight_bytes = (int64_t)CS_DIRECT_POINTS * CS_BLOCK_WORDS * micro->channels * 4;
   cs_conv3d_job job = {.p = p,
-                       .lanes = ((const cs_cpu_kernel *)kernel->detail)->lanes,
+                       .lanes = cs_lanes_of(kernel),
                        .micro = micro,
                        .winograd = plan->transforms,
                        .blocks = (int)cs_ceil_div(p->in_channels, cs_block_channels(micro)),
@@ -128,9 +128,9 @@ convstep_status cs_cpu_run_conv3d(const convstep_context *context, const cs_kern
     job.weights = (const uint32_t *)((const char *)p->weight.plain.data + skipped);
   } else {
     uint32_t *packed = job.scratch + plan->workers * job.scratch_words;
-    cs_cpu_pack_weights(context, job.micro, &p->weight, job.winograd, packed);
+    cs_cpu_pack_weights(context, kernel, &p->weight, job.winograd, packed);
     job.weights = packed;
   }
-  cs_run_tasks(plan->workers, count_items(&job), cs_convolve_tile, &job);
+  cs_run_tasks(context, plan->workers, count_items(&job), cs_convolve_tile, &job);
   return CONVSTEP_OK;
 }

@@ -6,7 +6,7 @@
 #include "conv3d.h"
 #include "element.h"
 
-enum { MAX_LINE = 160, MAX_PANEL = 32, MAX_STEPS = 64, CACHE_LINE_WORDS = 16 };
+enum { MAX_LINE = 160, MAX_PANEL = 32, MAX_STEPS = 512, CACHE_LINE_WORDS = 16 };
 
 typedef struct {
   const cs_conv3d_job *job;
@@ -14,6 +14,7 @@ typedef struct {
   int rows, columns; /* inside the frame */
   uint32_t *frames, *raw_patch;
   float *sums, *products;
+  cs_prefetcher *prefetcher;
 } tile;
 
 /* An odd number of cache lines, so that equal places in successive parts fall into different sets. */
@@ -26,15 +27,17 @@ static int64_t sum_words(const cs_conv3d_job *job) {
 void cs_lay_out_scratch(cs_conv3d_job *job) {
   const int granule = job->micro->pixel_granule;
   job->line = (job->winograd ? job->columns : (int)cs_round_up(job->columns, granule)) + 2;
-  job->block_words = staggered((int64_t)(job->rows + 2) * job->line * CS_BLOCK_WORDS);
+  const int64_t patch_words = staggered((int64_t)(job->rows + 2) * job->line * CS_BLOCK_WORDS);
+  job->block_words = patch_words;
   job->frame_words = job->blocks * job->block_words;
   job->scratch_words = sum_words(job);
   if (job->winograd) {
     job->cells = (int)cs_round_up(job->rows * job->columns / 4, granule);
-    job->point_words = staggered((int64_t)job->blocks * job->cells * CS_BLOCK_WORDS);
+    job->block_words = (int64_t)job->cells * CS_BLOCK_WORDS;
+    job->point_words = staggered(job->blocks * job->block_words);
     job->product_words = staggered((int64_t)job->cells * job->micro->channels);
     job->frame_words = CS_WINOGRAD_POINTS * job->point_words;
-    job->scratch_words += job->block_words + CS_WINOGRAD_POINTS * job->product_words;
+    job->scratch_words += patch_words + CS_WINOGRAD_POINTS * job->product_words;
   }
   job->scratch_words += 3 * job->frame_words;
 }
@@ -98,65 +101,77 @@ static void pack_frame(const tile *t, int64_t stream_frame) {
   const cs_volume frame = cs_stream_volume(job->p, stream_frame);
   const int rows = job->winograd ? 2 * cell_rows(t) : t->rows;
   for (int64_t block = 0; block < job->blocks; block++) {
-    uint32_t *patch = job->winograd ? t->raw_patch : ring_frame(t, stream_frame) + block * job->block_words;
+    uint32_t *packed = ring_frame(t, stream_frame) + block * job->block_words;
+    uint32_t *patch = job->winograd ? t->raw_patch : packed;
     for (int64_t row = 0; row < rows + 2; row++)
       pack_line(t, &frame, t->origin.row - 1 + row, block * cs_block_channels(job->micro),
                 patch + row * job->line * CS_BLOCK_WORDS);
     if (job->winograd)
-      transform_block(t, ring_frame(t, stream_frame) + block * job->cells * CS_BLOCK_WORDS);
+      transform_block(t, packed);
   }
 }
 
-static void start_from_bias(const tile *t, int64_t panel) {
-  const cs_conv3d *p = t->job->p;
-  const int width = t->job->micro->channels;
-  for (int n = 0; n < width; n++) {
-    const int64_t channel = panel * width + n;
-    t->sums[n] =
+static void read_bias(const cs_conv3d_job *job, int64_t panel, float *bias) {
+  const cs_conv3d *p = job->p;
+  for (int n = 0; n < job->micro->channels; n++) {
+    const int64_t channel = panel * job->micro->channels + n;
+    bias[n] =
         p->bias && channel < p->out_channels ? cs_load(p->bias, p->bias_dtype, channel * p->bias_stride) : 0;
   }
-  for (int64_t filled = width, all = sum_words(t->job); filled < all; filled *= 2)
-    memcpy(t->sums + filled, t->sums, (size_t)cs_min(filled, all - filled) * sizeof(float));
 }
 
-static void multiply_directly(const tile *t, int64_t frame, int first_tap, int64_t panel) {
+/* Where a block lies in the ring, counting through the three frames that `frame` reads. */
+static int32_t block_offset(const tile *t, int64_t frame, int index) {
+  return (int32_t)(ring_frame(t, frame + index / t->job->blocks) - t->frames +
+                   index % t->job->blocks * t->job->block_words);
+}
+
+static void multiply_directly(const tile *t, int64_t frame, int first_block, int64_t panel,
+                              const float *bias) {
   const cs_conv3d_job *job = t->job;
   const int64_t width = job->micro->channels, step_words = CS_BLOCK_WORDS * width;
-  const int pixels = (int)cs_round_up(t->columns, job->micro->pixel_granule);
+  const int blocks = 3 * job->blocks;
   int32_t offsets[MAX_STEPS];
-  for (int step = 0; step < job->blocks_at_once * CS_DIRECT_POINTS; step++)
-    offsets[step] =
-        (int32_t)(step / 9 * job->block_words) + (step / 3 % 3 * job->line + step % 3) * CS_BLOCK_WORDS;
-
-  for (int kt = first_tap; kt < 3; kt++)
-    for (int block = 0; block < job->blocks; block += job->blocks_at_once) {
-      const int steps = (int)cs_min(job->blocks_at_once, job->blocks - block) * CS_DIRECT_POINTS;
-      const uint32_t *patch = ring_frame(t, frame + kt) + block * job->block_words;
-      const uint32_t *weights =
-          job->weights + ((panel * 3 + kt) * job->blocks + block) * CS_DIRECT_POINTS * step_words;
-      for (int64_t row = 0; row < t->rows; row++)
-        job->micro->multiply(t->sums + row * job->line * width, pixels,
-                             patch + row * job->line * CS_BLOCK_WORDS, offsets, steps, weights);
+  for (int first = first_block; first < blocks; first += job->blocks_at_once) {
+    cs_product product = {.prefetcher = t->prefetcher,
+                          .start = first == first_block ? bias : NULL,
+                          .weights = job->weights + (panel * blocks + first) * CS_DIRECT_POINTS * step_words,
+                          .offsets = offsets,
+                          .pixels = (int)cs_round_up(t->columns, job->micro->pixel_granule)};
+    for (int block = first; block < cs_min(first + job->blocks_at_once, blocks); block++) {
+      const int32_t corner = block_offset(t, frame, block);
+      for (int tap = 0; tap < CS_DIRECT_POINTS; tap++)
+        offsets[product.steps++] = corner + (tap / 3 * job->line + tap % 3) * CS_BLOCK_WORDS;
     }
+    for (int64_t row = 0; row < t->rows; row++) {
+      product.sums = t->sums + row * job->line * width;
+      product.patch = t->frames + row * job->line * CS_BLOCK_WORDS;
+      job->micro->multiply(&product);
+    }
+  }
 }
 
-static void multiply_cells(const tile *t, int64_t frame, int first_tap, int64_t panel) {
+static void multiply_cells(const tile *t, int64_t frame, int first_block, int64_t panel, const float *bias) {
+  enum { IN_EVERY_SUM = 5 }; /* the one point that each of a cell's outputs adds, and so the bias's place */
+  static const _Alignas(64) float zeros[MAX_PANEL];
   const cs_conv3d_job *job = t->job;
   const int64_t width = job->micro->channels, step_words = CS_BLOCK_WORDS * width, across = cell_columns(t);
-  const int cells = (int)cs_round_up(cell_rows(t) * across, job->micro->pixel_granule);
-  const int all_steps = 3 * job->blocks, at_once = job->blocks_at_once * CS_DIRECT_POINTS;
-  memset(t->products, 0, (size_t)(CS_WINOGRAD_POINTS * job->product_words) * sizeof(float));
-
-  for (int first = first_tap * job->blocks; first < all_steps; first += at_once) {
-    const int steps = (int)cs_min(at_once, all_steps - first);
-    int32_t offsets[MAX_STEPS];
-    for (int i = 0; i < steps; i++)
-      offsets[i] = (int32_t)(ring_frame(t, frame + (first + i) / job->blocks) - t->frames) +
-                   (first + i) % job->blocks * job->cells * CS_BLOCK_WORDS;
-    for (int point = 0; point < CS_WINOGRAD_POINTS; point++)
-      job->micro->multiply(
-          t->products + point * job->product_words, cells, t->frames + point * job->point_words, offsets,
-          steps, job->weights + ((panel * CS_WINOGRAD_POINTS + point) * all_steps + first) * step_words);
+  const int blocks = 3 * job->blocks, at_once = job->blocks_at_once * CS_DIRECT_POINTS;
+  int32_t offsets[MAX_STEPS];
+  for (int first = first_block; first < blocks; first += at_once) {
+    cs_product product = {.prefetcher = t->prefetcher,
+                          .offsets = offsets,
+                          .pixels = (int)cs_round_up(cell_rows(t) * across, job->micro->pixel_granule),
+                          .steps = (int)cs_min(at_once, blocks - first)};
+    for (int i = 0; i < product.steps; i++)
+      offsets[i] = block_offset(t, frame, first + i);
+    for (int point = 0; point < CS_WINOGRAD_POINTS; point++) {
+      product.sums = t->products + point * job->product_words;
+      product.start = first > first_block ? NULL : point == IN_EVERY_SUM ? bias : zeros;
+      product.patch = t->frames + point * job->point_words;
+      product.weights = job->weights + ((panel * CS_WINOGRAD_POINTS + point) * blocks + first) * step_words;
+      job->micro->multiply(&product);
+    }
   }
   for (int64_t row = 0; row < cell_rows(t); row++)
     job->lanes->from_cells(t->sums + 2 * row * job->line * width, job->line * width,
@@ -193,12 +208,69 @@ static void save_carry(const tile *t, int64_t stream_frame) {
         t->columns, (int)p->in_channels);
 }
 
+static void expect_box(cs_prefetcher *prefetcher, const cs_volume *v, cs_box at, int64_t channel,
+                       int64_t rows, int64_t columns, int64_t channels) {
+  if (!v->data || (v->channel != 1 && v->column != 1))
+    return;
+  const char *first = (const char *)cs_at(v, at.batch, channel, at.frame, at.row, at.column);
+  cs_region r = v->channel == 1 ? (cs_region){first, 2 * channels, columns, 2 * v->column, rows, 2 * v->row}
+                                : (cs_region){first, 2 * columns, rows, 2 * v->row, channels, 2 * v->channel};
+  if (r.run_step == r.length) {
+    r.length *= r.runs;
+    r.runs = 1;
+  }
+  prefetcher->regions[prefetcher->count++] = r;
+}
+
+/* One of `parts` of the channels that pack_frame() and save_carry() will touch. */
+static void expect_frame(const tile *t, int64_t stream_frame, int64_t part, int64_t parts) {
+  const cs_conv3d *p = t->job->p;
+  const cs_volume frame = cs_stream_volume(p, stream_frame);
+  const int64_t depth = cs_block_channels(t->job->micro), channel = t->job->blocks * part / parts * depth,
+                channels = cs_min(t->job->blocks * (part + 1) / parts * depth, p->in_channels) - channel;
+  cs_box at = {t->origin.batch, 0, cs_max(t->origin.row - 1, 0), cs_max(t->origin.column - 1, 0)};
+  if (channels <= 0)
+    return;
+  expect_box(t->prefetcher, &frame, at, channel, cs_min(t->origin.row + t->rows + 1, p->size.row) - at.row,
+             cs_min(t->origin.column + t->columns + 1, p->size.column) - at.column, channels);
+  at = (cs_box){t->origin.batch, stream_frame - p->size.frame, t->origin.row, t->origin.column};
+  if (at.frame >= 0)
+    expect_box(t->prefetcher, &p->cache_out, at, channel, t->rows, t->columns, channels);
+}
+
+/* While one of an item's panels is multiplied: its outputs, and its part of what is packed after them all. */
+static void plan_prefetches(const tile *t, const tile *next, int64_t frame, int64_t panel, int64_t part,
+                            int64_t parts) {
+  const cs_conv3d_job *job = t->job;
+  const cs_conv3d *p = job->p;
+  const cs_box at = {t->origin.batch, frame, t->origin.row, t->origin.column};
+  const int64_t channel = panel * job->micro->channels,
+                channels = cs_min(job->micro->channels, p->out_channels - channel);
+  cs_prefetcher *w = t->prefetcher;
+  *w = (cs_prefetcher){0};
+  expect_box(w, &p->residual, at, channel, t->rows, t->columns, channels);
+  expect_box(w, &p->y, at, channel, t->rows, t->columns, channels);
+  if (frame + 1 < p->size.frame)
+    expect_frame(t, frame + 3, part, parts);
+  else if (next->origin.batch < p->size.batch)
+    for (int64_t first = 0; first < 3; first++)
+      expect_frame(next, first, part, parts);
+  const int64_t points = job->winograd ? CS_WINOGRAD_POINTS / 4 : CS_DIRECT_POINTS;
+  const int64_t steps =
+      3 * points * job->blocks * cs_ceil_div((int64_t)t->rows * t->columns, 2L * job->micro->pixel_granule);
+  int64_t lines = 0;
+  for (const cs_region *r = w->regions; r < w->regions + w->count; r++)
+    lines += r->planes * r->runs * (r->length / CS_CACHE_LINE + 1);
+  w->lines_per_step = (int)cs_ceil_div(lines, steps);
+}
+
 static tile locate(const cs_conv3d_job *job, int64_t item, int worker) {
   const cs_box at =
       cs_position_of(item / job->panel_groups, (cs_box){0, 1, job->row_tiles, job->column_tiles});
   tile t = {job, {at.batch, 0, at.row * job->rows, at.column * job->columns}};
   t.rows = (int)cs_min(job->rows, job->p->size.row - t.origin.row);
   t.columns = (int)cs_min(job->columns, job->p->size.column - t.origin.column);
+
   t.frames = job->scratch + worker * job->scratch_words;
   t.sums = (float *)(t.frames + 3 * job->frame_words);
   t.products = t.sums + sum_words(job);
@@ -209,8 +281,12 @@ static tile locate(const cs_conv3d_job *job, int64_t item, int worker) {
 void cs_convolve_tile(const void *argument, int64_t item, int worker) {
   const cs_conv3d_job *job = argument;
   const cs_conv3d *p = job->p;
-  const tile t = locate(job, item, worker);
+  cs_prefetcher prefetcher;
+  tile t = locate(job, item, worker);
+  tile next = locate(job, item + 1, worker);
+  t.prefetcher = next.prefetcher = &prefetcher;
   const int64_t first_panel = item % job->panel_groups * job->item_panels;
+  const int64_t panels = cs_min(job->item_panels, job->panels - first_panel);
   const int absent = cs_absent_frames(p->history);
   if (job->micro->enter)
     job->micro->enter();
@@ -220,10 +296,12 @@ void cs_convolve_tile(const void *argument, int64_t item, int worker) {
     if (newest >= p->size.frame && p->cache_out.data && first_panel == 0)
       save_carry(&t, newest);
     const int64_t frame = newest - 2;
-    for (int64_t panel = first_panel;
-         frame >= 0 && panel < cs_min(first_panel + job->item_panels, job->panels); panel++) {
-      start_from_bias(&t, panel);
-      (job->winograd ? multiply_cells : multiply_directly)(&t, frame, (int)cs_max(absent - frame, 0), panel);
+    for (int64_t panel = first_panel; frame >= 0 && panel < first_panel + panels; panel++) {
+      _Alignas(64) float bias[MAX_PANEL];
+      read_bias(job, panel, bias);
+      plan_prefetches(&t, &next, frame, panel, panel - first_panel, panels);
+      (job->winograd ? multiply_cells : multiply_directly)(
+          &t, frame, (int)cs_max(absent - frame, 0) * job->blocks, panel, bias);
       write_output(&t, frame, panel);
     }
   }

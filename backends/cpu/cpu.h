@@ -3,6 +3,7 @@
 #define CS_CPU_H
 
 #include "internal.h"
+#include "prefetch.h"
 
 /* Each includes those before it. */
 typedef enum cs_isa { CS_BASELINE, CS_AVX2, CS_AVX512, CS_AVX512_BF16, CS_AMX, CS_ISA_COUNT } cs_isa;
@@ -23,9 +24,11 @@ int cs_cpu_quota(const char *root);
 /* How many threads are worth waking for work that one would do in `cycles`. */
 int cs_workers_for(const convstep_context *context, double cycles);
 
-/* Calls task(job, item, worker) for each item, with worker < workers, and returns when all are done. */
+/* Calls task(job, item, worker) for each item, with worker < workers, and returns when all are done.
+ * A worker mostly goes on to the item after its last. */
 typedef void cs_task(const void *job, int64_t item, int worker);
-void cs_run_tasks(int workers, int64_t items, cs_task *task, const void *job);
+void cs_run_tasks(const convstep_context *context, int workers, int64_t items, cs_task *task,
+                  const void *job);
 
 /* A matrix of 16-bit elements; strides in elements. */
 typedef struct cs_matrix {
@@ -42,18 +45,26 @@ static inline cs_matrix cs_row_at(const cs_volume *v, cs_box at, int64_t channel
  * cache line of them: 16 words of one pixel. */
 enum { CS_BLOCK_WORDS = 16 };
 
+/* sums[p][n] += patch[offsets[s] + 16 p + w] . weights[s][w][n] for each step s and then each word w, in an
+ * order that depends on nothing else. All pointers but `offsets` are multiples of 64 bytes. */
+typedef struct cs_product {
+  float *sums;
+  const float *start; /* if not null, each pixel's sums begin as start[n], whatever they held */
+  const uint32_t *patch, *weights;
+  const int32_t *offsets;
+  int pixels, steps;
+  cs_prefetcher *prefetcher; /* which takes a step for each step of two granules of pixels */
+} cs_product;
+
 /* The inner loop of conv3d. It neither allocates nor threads. */
 typedef struct cs_microkernel {
   int channels;        /* of a panel of weights; a multiple of 16 */
-  int pixel_granule;   /* `pixels` below is a multiple of this, and is quickest at multiples of twice it */
+  int pixel_granule;   /* a product's pixels are a multiple of this, and best of twice it */
   int word_channels;   /* 1 or 2 */
   int macs_per_cycle;  /* roughly, for the cost model */
   void (*enter)(void); /* if not null, these bracket a thread's calls */
   void (*leave)(void);
-  /* sums[p][n] += patch[offsets[s] + 16 p + w] . weights[s][w][n] for each step s and then each word w,
-   * in an order that depends on nothing else. All pointers are multiples of 64 bytes. */
-  void (*multiply)(float *sums, int pixels, const uint32_t *patch, const int32_t *offsets, int steps,
-                   const uint32_t *weights);
+  void (*multiply)(const cs_product *product);
 } cs_microkernel;
 
 /* The code in lanes/, which is compiled once for each vector width. */

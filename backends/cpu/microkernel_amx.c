@@ -20,43 +20,44 @@ static void enter(void) {
 
 static void leave(void) { _tile_release(); }
 
-static inline __attribute__((always_inline)) void multiply_tile(float *sums, bool both, const uint32_t *patch,
-                                                                const int32_t *offsets, int steps,
-                                                                const uint32_t *weights) {
-  float *lower = sums + (ptrdiff_t)SIDE * CHANNELS;
-  _tile_loadd(0, sums, PANEL_BYTES);
-  _tile_loadd(1, sums + SIDE, PANEL_BYTES);
+static inline __attribute__((always_inline)) void multiply_tile(cs_product m, int64_t first, bool both) {
+  float *upper = m.sums + first * CHANNELS, *lower = upper + (ptrdiff_t)SIDE * CHANNELS;
+  const float *start = m.start ? m.start : upper;
+  const int64_t start_bytes = m.start ? 0 : PANEL_BYTES;
+  _tile_loadd(0, start, start_bytes);
+  _tile_loadd(1, start + SIDE, start_bytes);
   if (both) {
-    _tile_loadd(2, lower, PANEL_BYTES);
-    _tile_loadd(3, lower + SIDE, PANEL_BYTES);
+    _tile_loadd(2, m.start ? start : lower, start_bytes);
+    _tile_loadd(3, (m.start ? start : lower) + SIDE, start_bytes);
   }
-  for (int step = 0; step < steps; step++, weights += (ptrdiff_t)CS_BLOCK_WORDS * CHANNELS) {
-    _tile_loadd(4, patch + offsets[step], ROW_BYTES);
-    _tile_loadd(6, weights, PANEL_BYTES);
+  for (int step = 0; step < m.steps; step++, m.weights += (ptrdiff_t)CS_BLOCK_WORDS * CHANNELS) {
+    const uint32_t *pixels = m.patch + m.offsets[step] + first * CS_BLOCK_WORDS;
+    cs_prefetch_step(m.prefetcher);
+    _tile_loadd(4, pixels, ROW_BYTES);
+    _tile_loadd(6, m.weights, PANEL_BYTES);
     _tile_dpbf16ps(0, 4, 6);
-    _tile_loadd(7, weights + SIDE, PANEL_BYTES);
+    _tile_loadd(7, m.weights + SIDE, PANEL_BYTES);
     _tile_dpbf16ps(1, 4, 7);
     if (both) {
-      _tile_loadd(5, patch + offsets[step] + (ptrdiff_t)SIDE * CS_BLOCK_WORDS, ROW_BYTES);
+      _tile_loadd(5, pixels + (ptrdiff_t)SIDE * CS_BLOCK_WORDS, ROW_BYTES);
       _tile_dpbf16ps(2, 5, 6);
       _tile_dpbf16ps(3, 5, 7);
     }
   }
-  _tile_stored(0, sums, PANEL_BYTES);
-  _tile_stored(1, sums + SIDE, PANEL_BYTES);
+  _tile_stored(0, upper, PANEL_BYTES);
+  _tile_stored(1, upper + SIDE, PANEL_BYTES);
   if (both) {
     _tile_stored(2, lower, PANEL_BYTES);
     _tile_stored(3, lower + SIDE, PANEL_BYTES);
   }
 }
 
-static void multiply(float *sums, int pixels, const uint32_t *patch, const int32_t *offsets, int steps,
-                     const uint32_t *weights) {
-  int64_t p = 0;
-  for (; p + 2L * SIDE <= pixels; p += 2L * SIDE)
-    multiply_tile(sums + p * CHANNELS, true, patch + p * CS_BLOCK_WORDS, offsets, steps, weights);
-  if (p < pixels)
-    multiply_tile(sums + p * CHANNELS, false, patch + p * CS_BLOCK_WORDS, offsets, steps, weights);
+static void multiply(const cs_product *product) {
+  int first = 0;
+  for (; first + 2 * SIDE <= product->pixels; first += 2 * SIDE)
+    multiply_tile(*product, first, true);
+  if (first < product->pixels)
+    multiply_tile(*product, first, false);
 }
 
 const cs_microkernel cs_microkernel_amx = {.channels = CHANNELS,

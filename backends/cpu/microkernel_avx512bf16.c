@@ -5,15 +5,18 @@
 
 enum { PIXELS = 12, VECTORS = 2, CHANNELS = 16 * VECTORS };
 
-static inline __attribute__((always_inline)) void multiply_tile(float *sums, int64_t pixels,
-                                                                const uint32_t *patch, const int32_t *offsets,
-                                                                int steps, const uint32_t *weights) {
+static inline __attribute__((always_inline)) void multiply_tile(cs_product m, int64_t first, int64_t pixels) {
+  float *sums = m.sums + first * CHANNELS;
+  const float *start = m.start ? m.start : sums;
+  const int64_t start_step = m.start ? 0 : CHANNELS;
+  const uint32_t *weights = m.weights;
   __m512 held[PIXELS * VECTORS];
 #pragma GCC unroll 24
   for (int64_t i = 0; i < pixels * VECTORS; i++)
-    held[i] = _mm512_load_ps(sums + 16 * i);
-  for (int step = 0; step < steps; step++) {
-    const uint32_t *words = patch + offsets[step];
+    held[i] = _mm512_load_ps(start + i / VECTORS * start_step + i % VECTORS * 16);
+  for (int step = 0; step < m.steps; step++) {
+    const uint32_t *words = m.patch + m.offsets[step] + first * CS_BLOCK_WORDS;
+    cs_prefetch_step(m.prefetcher);
     for (int word = 0; word < CS_BLOCK_WORDS; word++, weights += CHANNELS) {
       const __m512i low = _mm512_load_si512(weights), high = _mm512_load_si512(weights + 16);
 #pragma GCC unroll 12
@@ -29,13 +32,12 @@ static inline __attribute__((always_inline)) void multiply_tile(float *sums, int
     _mm512_store_ps(sums + 16 * i, held[i]);
 }
 
-static void multiply(float *sums, int pixels, const uint32_t *patch, const int32_t *offsets, int steps,
-                     const uint32_t *weights) {
-  int64_t p = 0;
-  for (; p + PIXELS <= pixels; p += PIXELS)
-    multiply_tile(sums + p * CHANNELS, PIXELS, patch + p * CS_BLOCK_WORDS, offsets, steps, weights);
-  if (p < pixels)
-    multiply_tile(sums + p * CHANNELS, PIXELS / 2, patch + p * CS_BLOCK_WORDS, offsets, steps, weights);
+static void multiply(const cs_product *product) {
+  int first = 0;
+  for (; first + PIXELS <= product->pixels; first += PIXELS)
+    multiply_tile(*product, first, PIXELS);
+  if (first < product->pixels)
+    multiply_tile(*product, first, PIXELS / 2);
 }
 
 const cs_microkernel cs_microkernel_avx512bf16 = {.channels = CHANNELS,

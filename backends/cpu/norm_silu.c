@@ -26,6 +26,6 @@ convstep_status cs_cpu_run_norm_silu(const convstep_context *context, const cs_k
                                      const cs_problem *problem, const cs_plan *plan) {
   const cs_norm *p = &problem->norm;
   const norm_job job = {p, ((const cs_cpu_kernel *)kernel->detail)->lanes};
-  cs_run_tasks(plan->workers, p->size.batch * p->size.frame * p->size.row, run_row, &job);
+  cs_run_tasks(context, plan->workers, p->size.batch * p->size.frame * p->size.row, run_row, &job);
   return CONVSTEP_OK;
 }

@@ -1,11 +1,12 @@
 /* The backend's one parallel loop. */
 #include <omp.h>
 #include <pthread.h>
+#include <stdatomic.h>
 
 #include "cpu.h"
 
 typedef struct {
-  int workers;
+  int threads, workers;
   int64_t items;
   cs_task *task;
   const void *job;
@@ -24,16 +25,36 @@ int cs_workers_for(const convstep_context *context, double cycles) {
   return useful >= context->threads ? context->threads : (int)cs_max((int64_t)useful, 1);
 }
 
+/* Each worker starts on a share of neighbouring items, the same in every call, and then helps the others. */
+typedef struct {
+  _Alignas(CS_CACHE_LINE) _Atomic int64_t taken;
+} share;
+
+static void work(const batch *b, share *shares, int worker) {
+  for (int i = 0; i < b->workers; i++) {
+    const int owner = (worker + i) % b->workers;
+    const int64_t first = b->items * owner / b->workers, count = b->items * (owner + 1) / b->workers - first;
+    for (int64_t next = 0; shares[owner].taken < count && (next = shares[owner].taken++) < count;)
+      b->task(b->job, first + next, worker);
+  }
+}
+
+/* The team always has its full size: libgomp ends the threads that a smaller one leaves out, and would have
+ * to start them again. */
 static void *run_team(void *argument) {
   const batch *b = argument;
-#pragma omp parallel for num_threads(b->workers) schedule(dynamic)
-  for (int64_t item = 0; item < b->items; item++)
-    b->task(b->job, item, omp_get_thread_num());
+  share shares[b->workers];
+  for (int i = 0; i < b->workers; i++)
+    atomic_init(&shares[i].taken, 0);
+#pragma omp parallel num_threads(b->threads)
+  if (omp_get_thread_num() < b->workers)
+    work(b, shares, omp_get_thread_num());
   return NULL;
 }
 
-void cs_run_tasks(int workers, int64_t items, cs_task *task, const void *job) {
-  batch b = {workers, items, task, job};
+void cs_run_tasks(const convstep_context *context, int workers, int64_t items, cs_task *task,
+                  const void *job) {
+  batch b = {context->threads, workers, items, task, job};
   const bool alone = workers == 1 || items == 1;
   pthread_t leader;
   if (!alone && !forked) {

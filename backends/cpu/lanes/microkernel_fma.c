@@ -56,29 +56,30 @@ FORCE_INLINE void multiply_block(floats held[PIXELS][VECTORS], int64_t pixels, c
 }
 #endif
 
-FORCE_INLINE void multiply_tile(float *sums, int64_t pixels, const float *patch, const int32_t *offsets,
-                                int steps, const float *weights) {
+FORCE_INLINE void multiply_tile(cs_product m, int64_t first, int64_t pixels, int channel) {
+  float *sums = m.sums + first * CHANNELS + channel;
+  const float *start = m.start ? m.start + channel : sums, *weights = (const float *)m.weights + channel;
+  const int64_t start_step = m.start ? 0 : CHANNELS;
   floats held[PIXELS][VECTORS];
   UNROLL
   for (int64_t i = 0; i < pixels * VECTORS; i++)
-    held[i / VECTORS][i % VECTORS] = load_floats(sums + i / VECTORS * CHANNELS + i % VECTORS * LANES);
-  for (int step = 0; step < steps; step++, weights += (int64_t)CS_BLOCK_WORDS * CHANNELS)
-    multiply_block(held, pixels, patch + offsets[step], weights);
+    held[i / VECTORS][i % VECTORS] = load_floats(start + i / VECTORS * start_step + i % VECTORS * LANES);
+  for (int step = 0; step < m.steps; step++, weights += (int64_t)CS_BLOCK_WORDS * CHANNELS) {
+    cs_prefetch_step(m.prefetcher);
+    multiply_block(held, pixels, (const float *)m.patch + m.offsets[step] + first * CS_BLOCK_WORDS, weights);
+  }
   UNROLL
   for (int64_t i = 0; i < pixels * VECTORS; i++)
     store(sums + i / VECTORS * CHANNELS + i % VECTORS * LANES, (words)held[i / VECTORS][i % VECTORS]);
 }
 
-static void multiply(float *sums, int pixels, const uint32_t *patch, const int32_t *offsets, int steps,
-                     const uint32_t *weights) {
-  for (int n = 0; n < CHANNELS; n += VECTORS * LANES) {
-    const float *inputs = (const float *)patch, *filters = (const float *)weights + n;
-    int64_t p = 0;
-    for (; p + PIXELS <= pixels; p += PIXELS)
-      multiply_tile(sums + p * CHANNELS + n, PIXELS, inputs + p * CS_BLOCK_WORDS, offsets, steps, filters);
-    if (p < pixels)
-      multiply_tile(sums + p * CHANNELS + n, PIXELS / 2, inputs + p * CS_BLOCK_WORDS, offsets, steps,
-                    filters);
+static void multiply(const cs_product *product) {
+  for (int channel = 0; channel < CHANNELS; channel += VECTORS * LANES) {
+    int first = 0;
+    for (; first + PIXELS <= product->pixels; first += PIXELS)
+      multiply_tile(*product, first, PIXELS, channel);
+    if (first < product->pixels)
+      multiply_tile(*product, first, PIXELS / 2, channel);
   }
 }
 

@@ -106,6 +106,55 @@ FORCE_INLINE void end_streaming(void) {
 #endif
 }
 
+/* A piece is 16 bytes of a vector, within which shuffles are quick. */
+typedef uint16_t piece __attribute__((vector_size(16)));
+typedef piece loose_piece __attribute__((aligned(1), may_alias));
+
+/* The lower or the upper halves of each piece of `a` and `b`, element by element. */
+FORCE_INLINE words interleave(words a, words b, bool upper) {
+#if LANES == 16
+  return (words)(upper ? _mm512_unpackhi_epi16((__m512i)a, (__m512i)b)
+                       : _mm512_unpacklo_epi16((__m512i)a, (__m512i)b));
+#elif LANES == 8
+  return (words)(upper ? _mm256_unpackhi_epi16((__m256i)a, (__m256i)b)
+                       : _mm256_unpacklo_epi16((__m256i)a, (__m256i)b));
+#else
+  return (words)(upper ? SHUFFLE(piece, (piece)a, (piece)b, 4, 12, 5, 13, 6, 14, 7, 15)
+                       : SHUFFLE(piece, (piece)a, (piece)b, 0, 8, 1, 9, 2, 10, 3, 11));
+#endif
+}
+
+/* The first piece alone if `count` is 1, and else all, `step` elements apart. */
+#define PIECE(i) (__m128) * (const loose_piece *)(from + (i)*step)
+FORCE_INLINE words load_pieces(const uint16_t *from, int64_t step, int64_t count) {
+#if LANES == 16
+  const __m512 first = _mm512_castps128_ps512(PIECE(0));
+  return (words)(count == 1 ? first
+                            : _mm512_insertf32x4(
+                                  _mm512_insertf32x4(_mm512_insertf32x4(first, PIECE(1), 1), PIECE(2), 2),
+                                  PIECE(3), 3));
+#elif LANES == 8
+  return (words)(count == 1 ? _mm256_castps128_ps256(PIECE(0)) : _mm256_set_m128(PIECE(1), PIECE(0)));
+#else
+  return load(from);
+#endif
+}
+
+FORCE_INLINE void store_pieces(uint16_t *to, int64_t step, int64_t count, words value) {
+#if LANES == 16
+  const __m128 pieces[] = {_mm512_castps512_ps128((floats)value), _mm512_extractf32x4_ps((floats)value, 1),
+                           _mm512_extractf32x4_ps((floats)value, 2),
+                           _mm512_extractf32x4_ps((floats)value, 3)};
+#elif LANES == 8
+  const __m128 pieces[] = {_mm256_castps256_ps128((floats)value), _mm256_extractf128_ps((floats)value, 1)};
+#else
+  const words pieces[] = {value};
+#endif
+  UNROLL
+  for (int64_t i = 0; i < count; i++)
+    *(loose_piece *)(to + i * step) = (piece)pieces[i];
+}
+
 /* A 16-bit element travels in the upper half of its word. The lower half counts for nothing. */
 
 FORCE_INLINE words load_halves(const uint16_t *from) {
@@ -138,11 +187,14 @@ FORCE_INLINE floats widen(words upper, convstep_dtype dtype) {
   return (floats)((upper & 0x80000000) | choose(magnitude < 0x400, (words)small, normal));
 }
 
+/* Not for a NaN whose lower half may have bits. */
+FORCE_INLINE words round_to_bf16(floats value) { return (words)value + 0x7fff + ((words)value >> 16 & 1); }
+
 FORCE_INLINE words narrow(floats value, convstep_dtype dtype) {
   const words bits = (words)value, magnitude = bits & 0x7fffffff;
   const ints is_nan = (ints)magnitude > 0x7f800000;
   if (dtype == CONVSTEP_BF16)
-    return choose(is_nan, bits | 0x400000, bits + 0x7fff + (bits >> 16 & 1));
+    return choose(is_nan, bits | 0x400000, round_to_bf16(value));
   const words large = choose(is_nan, splat_word(0x7e00), splat_word(0x7c00));
   const words small = (words)((floats)magnitude + 0.5F) - (words)splat(0.5F);
   const words normal = (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;

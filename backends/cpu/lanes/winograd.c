@@ -47,8 +47,7 @@ void NAMED(cs_to_cells)(uint32_t *cells, int64_t point_step, const uint32_t *pat
       transform_cell(high, from, row_step, HIGH_HALVES);
       UNROLL
       for (int point = 0; point < 16; point++)
-        store(to + point * point_step,
-              join(narrow(low[point], CONVSTEP_BF16), narrow(high[point], CONVSTEP_BF16)));
+        store(to + point * point_step, join(round_to_bf16(low[point]), round_to_bf16(high[point])));
     }
 }
 
@@ -56,7 +55,6 @@ FORCE_INLINE floats to_sum(const floats *m, int64_t step, int64_t second) {
   return second ? m[step] - m[2 * step] - m[3 * step] : m[0] + m[step] + m[2 * step];
 }
 
-/* Adds to the sums, which hold the bias. */
 void NAMED(cs_from_cells)(float *sums, int64_t row_step, const float *products, int64_t point_step, int count,
                           int channels) {
   for (int64_t cell = 0; cell < count; cell++)
@@ -70,8 +68,8 @@ void NAMED(cs_from_cells)(float *sums, int64_t row_step, const float *products, 
         across[i] = to_sum(points + i / 2 * 4, 1, i % 2);
       UNROLL
       for (int64_t i = 0; i < 4; i++) {
-        float *sum = sums + i / 2 * row_step + (2 * cell + i % 2) * channels + n;
-        store(sum, (words)(load_floats(sum) + to_sum(across + i % 2, 2, i / 2)));
+        store(sums + i / 2 * row_step + (2 * cell + i % 2) * channels + n,
+              (words)to_sum(across + i % 2, 2, i / 2));
       }
     }
 }
