@@ -9,8 +9,8 @@ set(hopper_gpus -gencode=arch=compute_90a,code=sm_90a)
 convstep_part(convstep_hopper backends/cuda/hopper/bf16.cu backends/cuda/hopper/f16.cu backends/cuda/hopper/pairs.cu)
 target_compile_options(convstep_hopper PRIVATE ${hopper_gpus})
 
-set(cuda_sources conv1d.cu conv1d_plan.c conv3d.c conv3d_mma.cu conv3d_mma_plan.c conv3d_pack.cu device.c
-    hopper/plan.c hopper/run.c norm_silu.cu norm_silu_plan.c)
+set(cuda_sources conv1d.cu conv1d_plan.c conv3d.c  conv3d_pack.cu device.c
+    hopper/plan.c hopper/run.c mma/kernel.cu mma/plan.c norm_silu.cu norm_silu_plan.c)
 list(TRANSFORM cuda_sources PREPEND backends/cuda/)
 convstep_part(convstep_cuda ${cuda_sources})
 target_compile_options(convstep_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${portable_gpus}>")

@@ -28,14 +28,22 @@ template <int Rows, int Columns> struct Patch {
   }
 };
 
+// The nearest row or column inside the frame, and whether it stands for the one asked for or zeros do.
+struct Nearest {
+  int index;
+  bool counts;
+
+  CS_DEVICE Nearest(const cs_conv3d &p, int wanted, int size)
+      : index(min(max(wanted, 0), size - 1)), counts(p.replicate_padding | index == wanted) {}
+};
+
 // The first of a chunk's channels at a pixel of a patch, or null where that pixel is zeros.
 CS_DEVICE const uint16_t *find_pixel(const cs_conv3d &p, const cs_volume &source, const uint16_t *chunk,
                                      const Origin &origin, int patch_row, int patch_column) {
-  const int row = origin.row - 1 + patch_row, column = origin.column - 1 + patch_column;
-  const int h = min(max(row, 0), static_cast<int>(p.size.row) - 1);
-  const int w = min(max(column, 0), static_cast<int>(p.size.column) - 1);
-  return p.replicate_padding || (h == row && w == column) ? chunk + h * source.row + w * source.column
-                                                          : nullptr;
+  const Nearest h(p, origin.row - 1 + patch_row, p.size.row),
+      w(p, origin.column - 1 + patch_column, p.size.column);
+  const uint16_t *nearest = chunk + h.index * source.row + w.index * source.column;
+  return h.counts & w.counts ? nearest : nullptr;
 }
 
 // As plain C++, a run of these becomes a table of offsets, for which there are no registers.
@@ -83,21 +91,20 @@ CS_DEVICE int carry_frame(const cs_conv3d &p, const Origin &origin, int t) {
   return duty ? t - static_cast<int>(p.size.frame) : -1;
 }
 
-// Copies the patch's own pixels to a frame of cache_out, or writes zeros in their place. Each thread walks
+// Copies the patch's own pixels to `out`, from `origin` on, or writes zeros in their place. Each thread walks
 // down a column with eight channels.
 template <int Threads, class Patch>
-CS_DEVICE void save_carry(const cs_conv3d &p, cs_layout layout, const Patch &patch, const Origin &origin,
-                          int frame, int chunk, bool zeros, int thread) {
+CS_DEVICE void save_patch(const cs_conv3d &p, const cs_volume &out, cs_layout layout, int all_channels,
+                          const Patch &patch, const Origin &origin, bool zeros, int thread) {
   constexpr int kBatch = 4, kRows = Patch::kRows - 2, kColumns = Patch::kColumns - 2;
-  const cs_volume &out = p.cache_out;
-  uint16_t *corner = cs_at(&out, origin.batch, chunk * CS_CHUNK, frame, origin.row, origin.column);
+  uint16_t *corner = cs_at(&out, origin.batch, origin.channel, origin.frame, origin.row, origin.column);
   const int rows = min(static_cast<int>(p.size.row) - origin.row, kRows);
   const bool whole_groups = layout == CS_CHANNELS_LAST;
 #pragma unroll 1
   for (int i = thread; i < kColumns * kGroups; i += Threads) {
     const int column = whole_groups ? i / kGroups : i % kColumns,
               group = whole_groups ? i % kGroups : i / kColumns;
-    const int channels = static_cast<int>(p.in_channels) - chunk * CS_CHUNK - group * kGroup;
+    const int channels = all_channels - origin.channel - group * kGroup;
     if (origin.column + column >= static_cast<int>(p.size.column) || channels <= 0)
       continue;
     uint16_t *to = corner + column * out.column + group * kGroup * out.channel;
@@ -111,7 +118,7 @@ CS_DEVICE void save_carry(const cs_conv3d &p, cs_layout layout, const Patch &pat
         CS_UNROLL
         for (int row = 0; row < kBatch; row++, to += out.row)
           if (top + row < rows)
-            *reinterpret_cast<Quad *>(to) = quads[row];
+            store_past_caches(to, quads[row]);
       }
       continue;
     }

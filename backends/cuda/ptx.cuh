@@ -16,8 +16,27 @@ struct alignas(16) Quad {
   uint32_t word[4];
 };
 
+// The shuffle tells the compiler that all lanes have the same.
+CS_DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0); }
+CS_DEVICE int lane_index() { return threadIdx.x % kWarp; }
+
+// Read anew, so that addresses made from it are not kept in registers through the main loop.
+CS_DEVICE int fresh_lane_index() {
+  unsigned lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane % kWarp;
+}
+
+template <int Id, int Threads> CS_DEVICE void sync_threads() {
+  asm volatile("bar.sync %0, %1;" ::"n"(Id), "n"(Threads) : "memory");
+}
+
 CS_DEVICE uint32_t shared_address(const void *pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+template <class T> CS_DEVICE T *shared_pointer(uint32_t address) {
+  return static_cast<T *>(__cvta_shared_to_generic(address));
 }
 
 CS_DEVICE Quad load_shared(uint32_t address) {
@@ -70,12 +89,18 @@ CS_DEVICE void copy_async(uint32_t to, const void *from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
-// Through L1, which joins a thread's successive copies into whole sectors.
 CS_DEVICE void copy_async_or_zeros(uint32_t to, const void *from, bool present) {
-  if (present)
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
-  else
-    store_shared(to, {});
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0)
+               : "memory");
+}
+
+// Leaves the caches to what will be read again.
+CS_DEVICE void store_past_caches(void *to, const Quad &q) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("st.global.L1::no_allocate.L2::cache_hint.v4.b32 [%0], {%1,%2,%3,%4}, %5;" ::"l"(to),
+               "r"(q.word[0]), "r"(q.word[1]), "r"(q.word[2]), "r"(q.word[3]), "l"(policy)
+               : "memory");
 }
 
 CS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

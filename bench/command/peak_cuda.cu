@@ -3,7 +3,7 @@
 #include "hopper/ptx.cuh"
 #include "hopper/wgmma.cuh"
 #include "meter.h"
-#include "mma.cuh"
+#include "mma/mma.cuh"
 
 namespace convstep {
 namespace {
@@ -50,7 +50,7 @@ __global__ __launch_bounds__(kThreads) void mma_loop() {
   for (int round = 0; round < kMmaRounds; round++) {
     CS_UNROLL
     for (int i = 0; i < kChains; i++)
-      mma<Bf16>(sums[i], operands[i % 4], operands[i / 4].word[0], operands[i / 4].word[1]);
+      multiply_add<Bf16>(sums[i], operands[i % 4], operands[i / 4].word[0], operands[i / 4].word[1]);
   }
   float total = 0;
   for (const auto &sum : sums)

@@ -23,29 +23,32 @@ constexpr int kBlockThreads = (CS_MATH_WARPS + 4) * kWarp;
 template <class Tile, class Type> class MathWarp {
 public:
   CS_DEVICE MathWarp(const Params &p, Shared shared, int warp)
-      : p(p), weights(shared.weights()), patches(shared.patches()), epilogue(p, shared, warp), warp(warp) {}
+      : p(p), agenda(shared), weights(shared.weights()), patches(shared.patches()), epilogue(p, shared, warp),
+        warp(warp) {}
 
   CS_DEVICE void run() {
-    Schedule<Tile> schedule(p);
-    for (Work work; schedule.next(work);) {
-      if (work.resumes)
-        resume();
+    agenda.each([&](Span span) {
+      if (span.begin > 0)
+        resume(span.begin);
+
       if constexpr (Tile::kPairs)
-        run_pair(work);
+        run_pair(span);
       else
-        run_direct(work);
-      if (work.parks)
-        park();
-    }
+        run_direct(span);
+      if (parks(span))
+        park(span.end);
+    });
     announce_parking();
     epilogue.finish();
   }
 
 private:
   static constexpr int kSums = Tile::kProducts, kStashed = Tile::kPairs ? kSums / 2 : 0;
+  static constexpr int kSlices = Tile::kThin ? 1 : 3; // in half a filter row
   static_assert(kSums + kStashed <= CS_PARKED_WORDS);
 
   const Params &p;
+  Agenda agenda;
   Ring weights, patches;
   Epilogue<Tile, Type> epilogue;
   const int warp;
@@ -54,28 +57,31 @@ private:
 
   bool has_parked = false;
 
-  // The three taps of a filter row, as one group of products.
-  template <int Halves>
+  CS_DEVICE bool parks(Span span) const { return span.end < span.passes * p.schedule.chunks.value; }
+
+  CS_DEVICE Origin output(int later_frames) const {
+    Origin origin = agenda.origin();
+    origin.frame += later_frames;
+    return origin;
+  }
+
+  // Part of a filter row, as one group of products. Its slices of 16 channels count through the three taps
+  // for the first half of the chunk, and then for the second. A thin tile takes all taps in one.
+  template <int First, int End>
   CS_DEVICE void issue(const Operand &filters, const Operand &pixels, int row_tap, bool adds) {
     const typename Tile::Patch order = Tile::patch(0, p.line_pixels);
     begin_products();
-    if constexpr (Tile::kThin) {
+    CS_UNROLL
+    for (int slice = First; slice < End; slice++) {
+      const int half = slice / kSlices, column_tap = slice % kSlices;
+      const uint64_t w = filters.at(column_tap * Tile::kChannels, half);
       CS_UNROLL
-      for (int i = 0; i < Halves * (Tile::kBlocks + 1); i++) {
-        const int half = i / (Tile::kBlocks + 1), block = i % (Tile::kBlocks + 1);
-        wgmma<Type, 3 * Tile::kWidth>(sums + block * 3 * Tile::kWidth / 2,
-                                      pixels.at(row_tap * order.row_step + 8 * block, half),
-                                      filters.at(0, half), adds || half > 0);
-      }
-    } else {
-      CS_UNROLL
-      for (int i = 0; i < 3 * Halves * Tile::kBlocks; i++) {
-        const int half = i / Tile::kBlocks / 3, column_tap = i / Tile::kBlocks % 3, block = i % Tile::kBlocks;
-        const uint64_t w = filters.at(column_tap * Tile::kChannels, half);
+      for (int block = 0; block < Tile::kBlocks + Tile::kThin; block++) {
+        constexpr int kWidth = Tile::kThin ? 3 * Tile::kWidth : Tile::kWidth;
         const uint64_t x =
             pixels.at(row_tap * order.row_step + (column_tap + 8 * block) * order.column_step, half);
-        wgmma<Type, Tile::kWidth>(sums + block * Tile::kWidth / 2, Tile::kWeightsFirst ? w : x,
-                                  Tile::kWeightsFirst ? x : w, adds || i >= Tile::kBlocks);
+        wgmma<Type, kWidth>(sums + block * kWidth / 2, Tile::kWeightsFirst ? w : x,
+                            Tile::kWeightsFirst ? x : w, adds || slice > 0);
       }
     }
     commit_products();
@@ -87,8 +93,9 @@ private:
     patch_read.arrive_if(patch_too && lane_index() == 0);
   }
 
-  // The main loop. One filter row's products stay in flight, so each slot is released a row late.
-  CS_DEVICE void multiply(Chunks chunks, bool continues, const Origin &output, bool completes) {
+  // The main loop. Products are always in flight, so a slot is released once the next row's first have begun.
+  // `last_chunk` counts the steps up to the first that takes the last chunk, which may be half empty.
+  CS_DEVICE void multiply(int steps, int last_chunk, bool continues, bool completes, int later_frames) {
     const typename Tile::Patch order = Tile::patch(0, p.line_pixels);
     const int group = warp / 4;
     const int first_pixel =
@@ -97,9 +104,10 @@ private:
     pin(sums);
     bool first = true;
     do {
-      if (completes && chunks.left == 1)
-        epilogue.prefetch(output);
-      const bool both_halves = halves_of(p, chunks.next) == 2;
+      if (completes && steps == 1)
+        epilogue.prefetch(output(later_frames));
+      const bool both_halves =
+          (Tile::kPairs ? last_chunk != 0 : last_chunk > 0) || halves_of(p, p.schedule.chunks.value - 1) == 2;
       patches.wait_full();
       const Operand pixels(patches.data() + first_pixel * CS_CHUNK_BYTES,
                            Tile::kWeightsFirst ? order.column_step : order.row_step);
@@ -108,40 +116,39 @@ private:
         weights.wait_full();
         const Operand filters(weights.data() + Tile::group_channel(group) * CS_CHUNK_BYTES, 8);
         const bool in_flight = row_tap > 0 || !first;
-        if (both_halves)
-          issue<2>(filters, pixels, row_tap, in_flight || continues);
-        else
-          issue<1>(filters, pixels, row_tap, in_flight || continues);
+        issue<0, 1>(filters, pixels, row_tap, in_flight || continues);
         wait_for_products<1>();
         if (in_flight)
           release(weights_read, patch_read, row_tap == 0);
+        if (both_halves)
+          issue<1, 2 * kSlices>(filters, pixels, row_tap, true);
+        else
+          issue<1, kSlices>(filters, pixels, row_tap, true);
         weights_read = weights.empty();
         weights.advance();
       }
       patch_read = patches.empty();
       patches.advance();
-      chunks.next =
-          !Tile::kPairs && chunks.next + 1 == p.schedule.chunks.value ? 0 : chunks.next + chunks.direction;
+      last_chunk--;
       first = false;
       announce_parking();
-    } while (--chunks.left > 0);
+    } while (--steps > 0);
     wait_for_products<0>();
     pin(sums);
     release(weights_read, patch_read, true);
   }
 
-  CS_DEVICE void run_direct(const Work &work) {
-    int pass = work.begin;
-    multiply({split_off(pass, p.schedule.chunks), work.end - work.begin, 1}, work.resumes, work.origin,
-             !work.parks);
-    if (work.parks)
+  CS_DEVICE void run_direct(Span span) {
+    multiply(span.end - span.begin, (p.schedule.chunks.value - 1) * span.passes - span.begin, span.begin > 0,
+             !parks(span), 0);
+    if (parks(span))
       return;
     if constexpr (Tile::kThin) {
       float outputs[Tile::kSums];
       add_column_taps(outputs);
-      epilogue.write(outputs, work.origin);
+      epilogue.write(outputs, output(0));
     } else {
-      epilogue.write(sums, work.origin);
+      epilogue.write(sums, output(0));
     }
   }
 
@@ -162,19 +169,21 @@ private:
   }
 
   // See Pass. The sums become m1, then m2, y0 and y1, while the stash holds m1 and then m1 - m2.
-  CS_DEVICE void run_pair(const Work &work) {
+  CS_DEVICE void run_pair(Span span) {
     const int all = p.schedule.chunks.value;
 #pragma unroll 1
-    for (int pass = quotient(work.begin, p.schedule.chunks); pass * all < work.end; pass++) {
-      const bool completes = (pass + 1) * all <= work.end;
-      Origin output = work.origin;
-      output.frame += pass == 3;
-      multiply(Chunks::of<true>(p, work, pass), pass >= 2 || pass * all < work.begin, output,
-               completes && pass >= 2);
+    for (int pass = quotient(span.begin, p.schedule.chunks); pass * all < span.end; pass++) {
+      const bool completes = (pass + 1) * all <= span.end;
+
+      const bool writes = pass == 2 || pass == 3 || pass == CS_TRIPLE_PASSES - 1;
+      const int first = max(span.begin - pass * all, 0);
+      multiply(min(span.end - pass * all, all) - first, (pass % 2 ? 0 : all - 1) - first,
+               (pass >= 2 && pass != CS_PAIR_PASSES) || first > 0, completes && writes,
+               kPairPasses[pass].output);
       if (!completes)
         return;
-      if (pass >= 2)
-        epilogue.write(sums, output);
+      if (writes)
+        epilogue.write(sums, output(kPairPasses[pass].output));
       if (pass == 0)
         each_pair([](float &low, float &high, uint32_t &kept) { kept = Bf16::round_pair(low, high); });
       else if (pass == 1)
@@ -203,14 +212,20 @@ private:
            lane_index();
   }
 
-  CS_DEVICE void park() {
+  CS_DEVICE bool uses_stash(int step) const {
+    return step >= p.schedule.chunks.value && step < 3 * p.schedule.chunks.value;
+  }
+
+  CS_DEVICE void park(int step) {
     uint4 *to = parked(blockIdx.x);
     CS_UNROLL
     for (int i = 0; i < kSums; i += 4, to += kWarp)
       __stcg(reinterpret_cast<float4 *>(to), make_float4(sums[i], sums[i + 1], sums[i + 2], sums[i + 3]));
-    CS_UNROLL
-    for (int i = 0; i < kStashed; i += 4, to += kWarp)
-      __stcg(to, make_uint4(stash[i], stash[i + 1], stash[i + 2], stash[i + 3]));
+    if (uses_stash(step)) {
+      CS_UNROLL
+      for (int i = 0; i < kStashed; i += 4, to += kWarp)
+        __stcg(to, make_uint4(stash[i], stash[i + 1], stash[i + 2], stash[i + 3]));
+    }
     has_parked = true;
   }
 
@@ -226,8 +241,8 @@ private:
   }
 
   // Lowers the flag again, for a launch that follows on the same workspace.
-  CS_DEVICE void resume() {
-    const int block = blockIdx.x - p.schedule.cluster_size;
+  CS_DEVICE void resume(int step) {
+    const int block = blockIdx.x - p.schedule.gang_size.value * p.schedule.cluster_size;
     unsigned *flag = p.flags + block * CS_MATH_WARPS + warp;
     const uint4 *from = parked(block);
     announce_parking();
@@ -238,10 +253,12 @@ private:
       const float4 v = __ldcg(reinterpret_cast<const float4 *>(from));
       sums[i] = v.x, sums[i + 1] = v.y, sums[i + 2] = v.z, sums[i + 3] = v.w;
     }
-    CS_UNROLL
-    for (int i = 0; i < kStashed; i += 4, from += kWarp) {
-      const uint4 v = __ldcg(from);
-      stash[i] = v.x, stash[i + 1] = v.y, stash[i + 2] = v.z, stash[i + 3] = v.w;
+    if (uses_stash(step)) {
+      CS_UNROLL
+      for (int i = 0; i < kStashed; i += 4, from += kWarp) {
+        const uint4 v = __ldcg(from);
+        stash[i] = v.x, stash[i + 1] = v.y, stash[i + 2] = v.z, stash[i + 3] = v.w;
+      }
     }
     __syncwarp();
     if (lane_index() == 0)
@@ -254,11 +271,12 @@ template <class Tile, class Type>
 __global__ __launch_bounds__(kBlockThreads, 1) void conv3d_hopper(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) uint8_t memory[];
   const Shared shared = {p, shared_address(memory)};
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0); // known to be uniform this way
+  const int warp = warp_index();
   const bool gathers = !Tile::kPairs && p.loader == CS_LOAD_GATHER;
 
   if (threadIdx.x == 0) {
     const int makers = gathers ? kGatheringWarps : kTurningWarps;
+    shared.agenda().init(1, kBlockThreads / kWarp);
     shared.weights().init(1, CS_MATH_WARPS * p.schedule.cluster_size);
     shared.boxes().init(1, kTurningWarps);
     shared.patches().init(makers, CS_MATH_WARPS + makers);
@@ -266,11 +284,15 @@ __global__ __launch_bounds__(kBlockThreads, 1) void conv3d_hopper(const __grid_c
       shared.residual(i).init(1);
     fence_async_proxy();
     prefetch_map(p.weight_map);
+    if (!gathers) {
+      prefetch_map(p.source_maps[CS_X]);
+      if (p.conv.cached_frames)
+        prefetch_map(p.source_maps[CS_CACHE]);
+    }
   }
   __syncthreads();
   sync_cluster();
-  const bool loads_pixels = warp >= CS_MATH_WARPS && warp < CS_MATH_WARPS + kGatheringWarps;
-  if (!loads_pixels || !p.follows_preparation)
+  if (warp < CS_MATH_WARPS || (warp < CS_MATH_WARPS + kGatheringWarps && !p.follows_preparation))
     wait_for_earlier_kernels();
 
   if (warp < CS_MATH_WARPS) {
@@ -278,16 +300,17 @@ __global__ __launch_bounds__(kBlockThreads, 1) void conv3d_hopper(const __grid_c
     MathWarp<Tile, Type>(p, shared, warp).run();
   } else {
     shrink_registers<Tile::kLoaderRegisters>();
-    const int role = warp - CS_MATH_WARPS, thread = threadIdx.x - CS_MATH_WARPS * kWarp;
+    const int role = warp - CS_MATH_WARPS;
     if (role == kGatheringWarps) {
-      if (lane_index() == 0)
-        stream_weights<Tile>(p, shared);
+      stream_weights<Tile>(p, shared);
     } else if (gathers) {
-      PatchMaker<Tile>(p, shared, thread).gather_all();
+      PatchMaker<Tile>(p, shared, role).gather_all();
     } else if (role < kTurningWarps) {
-      PatchMaker<Tile>(p, shared, thread).turn_all();
-    } else if (lane_index() == 0) {
-      fetch_pixels<Tile>(p, shared);
+      PatchMaker<Tile>(p, shared, role).turn_all();
+    } else if (!Tile::kPairs && p.loader == CS_LOAD_IN_PLACE) {
+      Fetcher<Tile>(p, shared).fetch_patches();
+    } else {
+      Fetcher<Tile>(p, shared).fetch_boxes();
     }
   }
   __syncwarp();

@@ -33,6 +33,11 @@ enum {
   CS_MATH_WARPS = 8,
   CS_BARRIER_BYTES = 1024,
   CS_MAX_RING_DEPTH = 8,
+  CS_WORK_BYTES = 32,
+  CS_DIRECT_PASSES = 3,
+  CS_PAIR_PASSES = 4,
+  CS_TRIPLE_PASSES = 7,
+
   CS_BOX_CHANNELS = CS_CHUNK / 2,
   CS_BOX_MARGIN = 8,     /* columns: a box must start on a multiple of 16 bytes */
   CS_THIN_CHANNELS = 16, /* layers this thin, and only they, run on the tile of as many channels */
@@ -113,14 +118,15 @@ typedef struct cs_port {
 } cs_port;
 
 /* Clusters take tiles in turn, `whole_rounds` times. What is left they share out evenly by steps, so the
- * last round is never part-filled: a cluster starts a tile, parks its sums, and the next one resumes. The
- * order of summation stays the same, and so do the bits. */
+ * last round is never part-filled: a cluster starts a tile, parks its sums, and another resumes. The order
+ * of summation stays the same, and so do the bits. They do so in gangs, on neighbouring tiles and in step,
+ * because a halo that is not still in L2 costs a whole cache line of DRAM traffic. */
 typedef struct cs_schedule {
   int cluster_size, first_frame;
   bool rotates_frames;
-  int tiles, whole_rounds, shared_tiles;
-  int first_step; /* a step is one chunk of one pass; those before this see absent frames in every tile */
-  cs_divisor clusters, chunks, steps;
+  int tiles, whole_rounds, gang_rounds; /* in the last, one gang's worth of tiles counts as a round */
+  cs_divisor clusters, gang_size, gangs;
+  cs_divisor chunks, passes, steps; /* of the longest tile; a step is one chunk of one pass */
   cs_divisor channel_tiles, frame_tiles, row_tiles, column_tiles;
   cs_divisor pixel_tiles; /* in clusters */
   cs_divisor band;        /* channel tiles that are worked on together: their weights fit in L2 */
@@ -135,7 +141,7 @@ typedef struct cs_hopper_params {
   cs_loader loader;
   cs_layout source_layouts[2], carry_layout;
   int line_pixels; /* from one column of a patch to the next if weights go first, else from row to row */
-  cs_ring weights, boxes, patches;
+  cs_ring agenda, weights, boxes, patches;
   int shared_bytes;
   bool follows_preparation; /* which has waited for the inputs already */
   unsigned *flags;          /* [block][math warp]: its sums are parked */

@@ -1,4 +1,4 @@
-// What every role in the Hopper kernel agrees on: the tile's shape, the order of work, and the rings.
+// What every role in the Hopper kernel agrees on: the tile's shape, its passes, and the rings.
 #pragma once
 
 #include "../patch.cuh"
@@ -52,120 +52,22 @@ template <int Channels, int Rows, int Columns, bool Pairs> struct Tile {
 // A direct tile makes three. A pair of frames takes four instead of six, by Winograd's F(2,3):
 //   m1 = (d1 + d2) (g0 + g1 + g2) / 2      y0 = m1 + m2 + (d0 - d2) g0
 //   m2 = (d2 - d1) (g0 - g1 + g2) / 2      y1 = m1 - m2 + (d3 - d1) g2
+// The last pair of an odd number of frames goes on to make the third directly.
 struct Pass {
-  int frame, other_frame, set;
-  bool subtracts;
+  int frame, set, output;
+  int other_frame, other_sign; // which is 0 if there is no other
 };
+
+static __constant__ const Pass kPairPasses[CS_TRIPLE_PASSES] = {{1, CS_SUM_SET, 0, 2, 1},
+                                                                {2, CS_ALTERNATING_SET, 0, 1, -1},
+                                                                {0, 0, 0, 2, -1},
+                                                                {3, 2, 1, 1, -1},
+                                                                {3, 1, 2},
+                                                                {2, 0, 2},
+                                                                {4, 2, 2}};
 
 template <bool Pairs> CS_DEVICE Pass pass_at(int index) {
-  if constexpr (!Pairs)
-    return {index, 0, index, false};
-  switch (index) {
-  case 0: return {1, 2, CS_SUM_SET, false};
-  case 1: return {2, 1, CS_ALTERNATING_SET, true};
-  case 2: return {0, 2, 0, true};
-  default: return {3, 1, 2, true};
-  }
-}
-
-// Leaves the quotient in `number`, and returns the remainder.
-CS_DEVICE int split_off(int &number, const cs_divisor &divisor) {
-  const int whole = number;
-  number = (whole + __umulhi(whole, divisor.multiplier)) >> divisor.shift;
-  return whole - number * divisor.value;
-}
-
-CS_DEVICE int quotient(int number, const cs_divisor &divisor) {
-  split_off(number, divisor);
-  return number;
-}
-
-// The steps [begin, end) of one tile.
-struct Work {
-  Origin origin;
-  int begin, end;
-  bool resumes, parks;
-};
-
-template <class Tile> class Schedule {
-public:
-  CS_DEVICE explicit Schedule(const Params &p) : p(p), s(p.schedule) {}
-
-  // A cluster takes its share backwards. So it parks first and resumes last, and hardly ever waits.
-  CS_DEVICE bool next(Work &work) {
-    const int cluster = blockIdx.x >> (s.cluster_size - 1), steps = s.steps.value;
-    do {
-      int tile = round * s.clusters.value + cluster, begin = 0, end = steps;
-      if (round >= s.whole_rounds) {
-        const int low = quotient(cluster * s.shared_tiles * steps, s.clusters);
-        const int high = quotient((cluster + 1) * s.shared_tiles * steps, s.clusters);
-        const int shared = quotient(high + steps - 1, s.steps) - 1 - (round - s.whole_rounds);
-        tile = s.whole_rounds * s.clusters.value + shared;
-        begin = max(low - shared * steps, 0);
-        end = min(high - shared * steps, steps);
-      }
-      round++;
-      if (tile >= s.tiles || begin >= end)
-        return false;
-      work.origin = locate(tile);
-      const int first_live = max(cs_absent_frames(p.conv.history) - work.origin.frame, 0) * s.chunks.value;
-      work.begin = max(s.first_step + begin, first_live);
-      work.end = s.first_step + end;
-      work.resumes = work.begin > first_live;
-      work.parks = end < steps;
-    } while (work.begin >= work.end);
-    return true;
-  }
-
-private:
-  const Params &p;
-  const cs_schedule &s;
-  int round = 0;
-
-  // Tiles that read the same pixels are neighbours. The blocks of a cluster differ only in their pixels;
-  // an odd one out lies past the last batch, where nothing is read or written.
-  CS_DEVICE Origin locate(int rest) const {
-    Origin origin;
-    // Frames differ in their duties, so a cluster must not get the same one in every round.
-    int frame = rest + (s.rotates_frames ? quotient(rest, s.clusters) : 0);
-    origin.frame = s.first_frame + split_off(frame, s.frame_tiles) * (Tile::kPairs ? 2 : 1);
-    rest = quotient(rest, s.frame_tiles);
-    const int in_band = split_off(rest, s.band), pixels = split_off(rest, s.pixel_tiles);
-    origin.channel = (rest * s.band.value + in_band) * Tile::kChannels;
-    rest = pixels * s.cluster_size + (blockIdx.x & (s.cluster_size - 1));
-    origin.column = split_off(rest, s.column_tiles) * Tile::kColumns;
-    origin.row = split_off(rest, s.row_tiles) * Tile::kRows;
-    origin.batch = rest;
-    return origin;
-  }
-};
-
-// The chunks of one pass that a piece of work covers. A pair's passes share frames, so every other one
-// runs backwards, and starts with what L2 has seen last.
-struct Chunks {
-  int next, left, direction;
-
-  template <bool Pairs> static CS_DEVICE Chunks of(const Params &p, const Work &work, int pass) {
-    const int all = p.schedule.chunks.value, first = max(work.begin - pass * all, 0);
-    const bool backwards = Pairs && pass % 2;
-    return {backwards ? all - 1 - first : first, min(work.end - pass * all, all) - first, backwards ? -1 : 1};
-  }
-
-  template <class Visit> CS_DEVICE void each(Visit visit) {
-#pragma unroll 1
-    for (; left > 0; left--, next += direction)
-      visit(next);
-  }
-};
-
-// Calls visit(origin, pass, chunks) for each pass of this block, in order.
-template <class Tile, class Visit> CS_DEVICE void for_each_pass(const Params &p, Visit visit) {
-  Schedule<Tile> schedule(p);
-  for (Work work; schedule.next(work);)
-#pragma unroll 1
-    for (int pass = quotient(work.begin, p.schedule.chunks); pass * p.schedule.chunks.value < work.end;
-         pass++)
-      visit(work.origin, pass_at<Tile::kPairs>(pass), Chunks::of<Tile::kPairs>(p, work, pass));
+  return Pairs ? kPairPasses[index] : Pass{index, index};
 }
 
 // 1 where the last chunk holds no more than 16 channels, else 2.
@@ -194,6 +96,11 @@ public:
   CS_DEVICE void wait_full() const { full().wait(parity); }
   CS_DEVICE void wait_empty() const { empty().wait(parity ^ 1); }
 
+  CS_DEVICE void catch_up(const Ring &leader) {
+    slot = leader.slot;
+    parity = leader.parity;
+  }
+
   CS_DEVICE void advance() {
     if (++slot == layout.depth) {
       slot = 0;
@@ -208,7 +115,7 @@ private:
   uint32_t parity = 0;
 };
 
-// Barriers first, then the math warps' buffers, then the rings where the host has placed them.
+// Barriers and the agenda first, then the math warps' buffers, then the rings where the host has placed them.
 struct Shared {
   const Params &p;
   uint32_t base;
@@ -216,18 +123,10 @@ struct Shared {
   CS_DEVICE Ring weights() const { return {p.weights, base, 0}; }
   CS_DEVICE Ring boxes() const { return {p.boxes, base, 1}; }
   CS_DEVICE Ring patches() const { return {p.patches, base, 2}; }
-  CS_DEVICE Barrier residual(int warp) const { return {base + 3 * Ring::kBarrierBytes + 8 * warp}; }
+  CS_DEVICE Ring agenda() const { return {p.agenda, base, 3}; }
+  CS_DEVICE Barrier residual(int warp) const { return {base + 4 * Ring::kBarrierBytes + 8 * warp}; }
   CS_DEVICE uint32_t buffers() const { return base + CS_BARRIER_BYTES; }
 };
-
-CS_DEVICE int lane_index() { return threadIdx.x % kWarp; }
-
-// The same, read anew, so that addresses made from it are not kept in registers through the main loop.
-CS_DEVICE int fresh_lane_index() {
-  unsigned lane;
-  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
-  return lane % kWarp;
-}
 
 // One arrival for the whole warp.
 CS_DEVICE void arrive_together(Barrier barrier) {

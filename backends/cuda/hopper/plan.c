@@ -57,6 +57,8 @@ static bool place_rings(const cs_device *device, cs_tile tile, cs_hopper_params 
   /* An odd number of pixels to a column puts a row's pixels in different banks. */
   k->line_pixels = tile.weights_first ? tile.rows + 2 + writes_across_columns(k) : tile.columns + 2;
   const int box = k->loader == CS_LOAD_BOXES ? (int)cs_round_up(box_bytes(k, tile), SLOT_ALIGNMENT) : 0;
+  k->agenda =
+      (cs_ring){CS_BARRIER_BYTES - CS_MAX_RING_DEPTH * CS_WORK_BYTES, CS_WORK_BYTES, CS_MAX_RING_DEPTH};
   k->weights = (cs_ring){0, 3 * tile.channels * CS_CHUNK_BYTES, 2};
   k->patches =
       (cs_ring){0, (int)cs_round_up((int64_t)patch_pixels(k, tile) * CS_CHUNK_BYTES, SLOT_ALIGNMENT), 2};
@@ -91,20 +93,23 @@ static bool place_rings(const cs_device *device, cs_tile tile, cs_hopper_params 
 static const double BYTES_PER_CYCLE = 128; /* of shared memory */
 static const double GATHER_ROUND = 1500;   /* 96 threads load a pixel each */
 static const double HANDOVER = 7000;       /* parking a tile and resuming another */
+static const double OUT_OF_STEP = 1.04;    /* a factor: gangs find less of their halos in L2 */
 
 /* Two planar boxes a step are bound by memory. Channel tiles that run together share DRAM's part. */
-static const double PLANAR_PAIR_IN_L2 = 5000, PLANAR_PAIR_IN_DRAM = 3300;
+static const double PLANAR_PAIR_IN_L2 = 5000, PLANAR_PAIR_IN_DRAM = 2300;
 
-static double step_cycles(const cs_hopper_params *k, cs_tile tile) {
+/* `combines`: the step takes the sum or difference of two frames. */
+static double step_cycles(const cs_hopper_params *k, cs_tile tile, bool combines) {
   const int pixels = tile.rows * tile.columns, width = tile.weights_first ? 8 * tile.columns : tile.channels;
   const double math = 18.0 * tile.channels * pixels / 128;
   const double operands = math / (width / 2.0) * (64 + width) * 32;
   const double patch = (double)patch_pixels(k, tile) * CS_CHUNK_BYTES;
-  const double traffic = operands + 3.0 * k->weights.slot_bytes + patch + 4.0 * k->boxes.slot_bytes;
+  const double boxes = k->boxes.slot_bytes * (tile.pairs && !combines ? 2.0 : 4.0);
+  const double traffic = operands + 3.0 * k->weights.slot_bytes + patch + boxes;
   const double memory = traffic / BYTES_PER_CYCLE;
   /* Below its limit shared memory still costs power, and with that clock speed. */
   const double cycles = fmax(math, memory) + 0.3 * memory;
-  if (tile.pairs && writes_across_columns(k))
+  if (combines && writes_across_columns(k))
     return fmax(cycles, PLANAR_PAIR_IN_L2 + PLANAR_PAIR_IN_DRAM / k->schedule.band.value);
   if (k->loader != CS_LOAD_GATHER)
     return cycles;
@@ -114,17 +119,30 @@ static double step_cycles(const cs_hopper_params *k, cs_tile tile) {
 static double epilogue_cycles(const cs_hopper_params *k, cs_tile tile) {
   const double outputs = (double)tile.channels * tile.rows * tile.columns;
   const int by_element = !k->y.mapped + (k->conv.residual.data && !k->residual.mapped);
-  return (tile.pairs ? 2 : 1) * (500 + outputs * (0.04 + 0.2 * by_element));
+  return 500 + outputs * (0.04 + 0.2 * by_element);
+}
+
+/* The mean over the tiles of the frames [first, end). */
+static double tile_cycles(const cs_hopper_params *k, cs_tile tile, int first, int end) {
+  const int pairs = tile.pairs ? (end - first) / 2 : 0;
+  double passes = (end - first - 2.0 * pairs) * CS_DIRECT_PASSES;
+  for (int frame = first; frame < cs_min(end, cs_absent_frames(k->conv.history)); frame++)
+    passes -= cs_absent_frames(k->conv.history) - frame;
+  const double chunks = (double)cs_round_up(k->conv.in_channels, CS_BOX_CHANNELS) / CS_CHUNK;
+  const double chunk_cycles =
+      passes * step_cycles(k, tile, false) + (double)pairs * CS_PAIR_PASSES * step_cycles(k, tile, true);
+  return (chunks * chunk_cycles + (end - first) * epilogue_cycles(k, tile)) / k->schedule.frame_tiles.value;
 }
 
 /* ---- The schedule ---- */
 
-static int choose_band(const cs_conv3d *p, cs_tile tile, int channel_tiles) {
-  enum { L2_SHARE = 16 << 20 };
-  int band = (int)cs_clamp(L2_SHARE / (tile.channels * p->in_channels * 27 * 2), 1, channel_tiles);
-  while (channel_tiles % band)
-    band--;
-  return band;
+enum { L2_SHARE = 16 << 20, GANG_BLOCKS = 12 };
+
+static int largest_factor(int number, int64_t most) {
+  int factor = (int)cs_clamp(most, 1, number);
+  while (number % factor)
+    factor--;
+  return factor;
 }
 
 static cs_divisor divisor(int64_t value) {
@@ -141,7 +159,7 @@ static double schedule(const cs_device *device, cs_tile tile, int first_frame, i
   const int64_t pixel_tiles = p->size.batch * rows * columns, frame_tiles = tile.pairs ? frames / 2 : frames;
   const int channel_tiles = (int)cs_ceil_div(p->out_channels, tile.channels);
   const int chunks = (int)cs_ceil_div(p->in_channels, CS_CHUNK);
-  const int first_step = chunks * (int)cs_max(cs_absent_frames(p->history) - (first_frame + frames - 1), 0);
+  const int passes = !tile.pairs ? CS_DIRECT_PASSES : frames % 2 ? CS_TRIPLE_PASSES : CS_PAIR_PASSES;
   if (pixel_tiles * frame_tiles * channel_tiles > INT_MAX / 2)
     return INFINITY;
   /* Sharing weights is worth a few percent, so not a tile that is only there to make up a pair. */
@@ -149,6 +167,7 @@ static double schedule(const cs_device *device, cs_tile tile, int first_frame, i
       (pixel_tiles % 2 == 0 || pixel_tiles > 64) && tile.channels > CS_THIN_CHANNELS ? 2 : 1;
   const int tiles = (int)(cs_ceil_div(pixel_tiles, cluster_size) * frame_tiles * channel_tiles);
   const int clusters = (int)cs_min(tiles, device->processors / cluster_size);
+  const int band = largest_factor(channel_tiles, L2_SHARE / (tile.channels * p->in_channels * 27 * 2));
   cs_schedule *s = &k->schedule;
   *s = (cs_schedule){.cluster_size = cluster_size,
                      .first_frame = first_frame,
@@ -156,23 +175,30 @@ static double schedule(const cs_device *device, cs_tile tile, int first_frame, i
                      .rotates_frames = clusters % frame_tiles == 0,
                      .tiles = tiles,
                      .whole_rounds = (int)cs_ceil_div(tiles, clusters),
-                     .first_step = first_step,
+                     .gang_size = divisor(1),
+                     .gangs = divisor(clusters),
                      .clusters = divisor(clusters),
                      .chunks = divisor(chunks),
-                     .steps = divisor(chunks * (tile.pairs ? 4 : 3) - first_step),
+                     .passes = divisor(passes),
+                     .steps = divisor((int64_t)chunks * passes),
                      .frame_tiles = divisor(frame_tiles),
                      .row_tiles = divisor(rows),
                      .column_tiles = divisor(columns),
                      .pixel_tiles = divisor(cs_ceil_div(pixel_tiles, cluster_size)),
-                     .band = divisor(choose_band(p, tile, channel_tiles))};
+                     .band = divisor(band)};
 
-  const double filled = (double)cs_round_up(p->in_channels, CS_BOX_CHANNELS) / (chunks * CS_CHUNK);
-  const double each = s->steps.value * filled * step_cycles(k, tile) + epilogue_cycles(k, tile);
-  const double in_rounds = each * s->whole_rounds, shared_out = each * tiles / clusters + HANDOVER;
+  const int gang_size = largest_factor(clusters, GANG_BLOCKS / cluster_size), gangs = clusters / gang_size;
+  const int whole_rounds = tiles / clusters - 1,
+            gang_rounds = (int)cs_ceil_div(tiles - whole_rounds * clusters, gang_size);
+  const double each = tile_cycles(k, tile, first_frame, first_frame + frames);
+  const double in_rounds = each * s->whole_rounds;
+  const double shared_out = each * (whole_rounds + OUT_OF_STEP * gang_rounds / gangs) + HANDOVER;
   if (in_rounds <= shared_out)
     return in_rounds;
-  s->whole_rounds = tiles / clusters - 1;
-  s->shared_tiles = tiles - s->whole_rounds * clusters;
+  s->whole_rounds = whole_rounds;
+  s->gang_rounds = gang_rounds;
+  s->gang_size = divisor(gang_size);
+  s->gangs = divisor(gangs);
   return shared_out;
 }
 
@@ -233,9 +259,9 @@ const char *cs_plan_hopper(const cs_device *device, const cs_conv3d *p, int vari
   choose_launch(device, false, variant, 0, frames, direct);
 
   /* Frames that see an absent one stay direct: they have fewer passes already. */
-  const int paired = (frames - cs_absent_frames(p->history)) / 2 * 2, leading = frames - paired;
+  const int leading = cs_absent_frames(p->history), paired = frames - leading;
   const bool wants_pairs = variant >= 0 && variants[variant].pairs;
-  if (p->math == CONVSTEP_MATH_FAST && paired > 0 && (variant < 0 || wants_pairs)) {
+  if (p->math == CONVSTEP_MATH_FAST && paired >= 2 && (variant < 0 || wants_pairs)) {
     cs_launch_plan pairs = *direct, lead = *direct;
     choose_launch(device, true, variant, leading, paired, &pairs);
     if (leading > 0)

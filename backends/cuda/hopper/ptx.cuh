@@ -57,10 +57,6 @@ CS_DEVICE void sync_cluster() {
 
 CS_DEVICE void prefetch_map(const CUtensorMap &map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-template <int Id, int Threads> CS_DEVICE void sync_threads() {
-  asm volatile("bar.sync %0, %1;" ::"n"(Id), "n"(Threads) : "memory");
-}
-
 template <int Count> CS_DEVICE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
 }

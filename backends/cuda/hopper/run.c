@@ -106,7 +106,7 @@ static workspace_layout lay_out(const cs_conv3d *p, const cs_hopper_plan *plan) 
   workspace_layout w = {.sets = plan->launches[0].tile.pairs ? CS_FAST_SETS : CS_DIRECT_SETS};
   for (int i = 0; i < plan->launch_count; i++) {
     const cs_schedule *s = &plan->launches[i].params.schedule;
-    if (s->shared_tiles)
+    if (s->gang_rounds)
       w.flag_count = (int)cs_max(w.flag_count, (int64_t)s->clusters.value * s->cluster_size * CS_MATH_WARPS);
   }
   w.flags = cs_filters_bytes(&p->weight, w.sets);

@@ -1,7 +1,7 @@
 /* The portable conv3d kernel's row: its choice of tile, and its parameters. */
 #include <limits.h>
 
-#include "conv3d.h"
+#include "../conv3d.h"
 
 #define AS_CHANNELS(channels) channels,
 #define AS_NAME(channels) "mma:" #channels,
@@ -35,20 +35,24 @@ static const char *plan(const convstep_context *context, const cs_kernel *kernel
   return count_blocks(p, tile_channels[plan->variant]) > INT_MAX ? "y has more than 2^31 tiles" : NULL;
 }
 
+static bool is_channels_last(const cs_conv3d *p, int source) {
+  const cs_box size = cs_source_size(p, source);
+  return size.frame == 0 || cs_whole_layout_of(&p->sources[source], p->in_channels, size) == CS_CHANNELS_LAST;
+}
+
 static convstep_status run(const convstep_context *context, const cs_kernel *kernel,
                            const cs_problem *problem, const cs_plan *plan) {
   const cs_conv3d *p = &problem->conv3d;
   const int channels = tile_channels[plan->variant];
   cs_mma_params params = {.conv = *p,
+                          .channels_last = is_channels_last(p, CS_X) && is_channels_last(p, CS_CACHE),
+                          .y_layout = cs_whole_layout_of(&p->y, p->out_channels, p->size),
                           .carry_layout = cs_carry_layout(p),
                           .tile_channels = channels,
                           .channel_tiles = (int)cs_ceil_div(p->out_channels, channels),
                           .row_tiles = (int)cs_ceil_div(p->size.row, CS_MMA_TILE_SIDE),
                           .column_tiles = (int)cs_ceil_div(p->size.column, CS_MMA_TILE_SIDE),
                           .blocks = (int)count_blocks(p, channels)};
-  for (int source = CS_CACHE; source <= CS_X; source++)
-    params.source_layouts[source] =
-        cs_whole_layout_of(&p->sources[source], p->in_channels, cs_source_size(p, source));
 
   cs_visit visit;
   CS_TRY(cs_cuda_enter(context, problem->stream, &visit));
