@@ -97,7 +97,9 @@ void cs_cpu_pack_weights(const convstep_context *context, const cs_kernel *kerne
                         winograd,
                         cs_ceil_div(weight->in_channels, cs_block_channels(micro)),
                         buffer};
-  const int workers = cs_workers_for(context, 2.0 * (double)cs_cpu_weight_bytes(micro, weight, winograd));
+  const double cycles_per_byte = 0.5;
+  const int workers =
+      cs_workers_for(context, cycles_per_byte * (double)cs_cpu_weight_bytes(micro, weight, winograd));
   cs_run_tasks(context, workers, cs_round_up(weight->out_channels, micro->channels) / LINE_WORDS * job.blocks,
                pack_block, &job);
 }
