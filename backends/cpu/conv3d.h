@@ -7,6 +7,8 @@
 /* The values that a 3 x 3 filter has, as it is and transformed for Winograd's F(2x2, 3x3). */
 enum { CS_DIRECT_POINTS = 9, CS_WINOGRAD_POINTS = 16 };
 
+enum { CS_MAX_BLOCKS_AT_ONCE = 12 };
+
 typedef struct cs_conv3d_job {
   const cs_conv3d *p;
   const cs_lanes *lanes;
@@ -32,6 +34,23 @@ typedef struct cs_conv3d_job {
   uint32_t *scratch;
 } cs_conv3d_job;
 
+typedef struct cs_item {
+  cs_box origin;
+  int rows, columns; /* inside the frame */
+  int first_panel, panels;
+} cs_item;
+
+/* Past the last item, the origin is past the last clip. */
+static inline cs_item cs_item_at(const cs_conv3d_job *job, int64_t index) {
+  const cs_box at =
+      cs_position_of(index / job->panel_groups, (cs_box){0, 1, job->row_tiles, job->column_tiles});
+  const cs_box origin = {at.batch, 0, at.row * job->rows, at.column * job->columns};
+  const int first_panel = (int)(index % job->panel_groups) * job->item_panels;
+  return (cs_item){origin, (int)cs_min(job->rows, job->p->size.row - origin.row),
+                   (int)cs_min(job->columns, job->p->size.column - origin.column), first_panel,
+                   (int)cs_min(job->item_panels, job->panels - first_panel)};
+}
+
 static inline const cs_lanes *cs_lanes_of(const cs_kernel *kernel) {
   return ((const cs_cpu_kernel *)kernel->detail)->lanes;
 }
@@ -52,6 +71,11 @@ void cs_cpu_pack_weights(const convstep_context *context, const cs_kernel *kerne
 
 /* Sets the job's scratch sizes from its tile. */
 void cs_lay_out_scratch(cs_conv3d_job *job);
+
+/* What to fetch while `panel` of `frame` is multiplied: its outputs, and its share of the frames that are
+ * packed after the item's last panel. */
+void cs_plan_prefetches(const cs_conv3d_job *job, const cs_item *item, const cs_item *next, int64_t frame,
+                        int64_t panel, cs_prefetcher *prefetcher);
 
 cs_task cs_convolve_tile;
 

@@ -6,7 +6,12 @@
 #include "conv3d.h"
 #include "element.h"
 
-enum { MAX_LINE = 160, MAX_PANEL = 32, MAX_STEPS = 512, CACHE_LINE_WORDS = 16 };
+enum {
+  MAX_LINE = 160,
+  MAX_PANEL = 32,
+  MAX_STEPS = CS_MAX_BLOCKS_AT_ONCE * CS_DIRECT_POINTS,
+  CACHE_LINE_WORDS = 16
+};
 
 typedef struct {
   const cs_conv3d_job *job;
@@ -208,69 +213,8 @@ static void save_carry(const tile *t, int64_t stream_frame) {
         t->columns, (int)p->in_channels);
 }
 
-static void expect_box(cs_prefetcher *prefetcher, const cs_volume *v, cs_box at, int64_t channel,
-                       int64_t rows, int64_t columns, int64_t channels) {
-  if (!v->data || (v->channel != 1 && v->column != 1))
-    return;
-  const char *first = (const char *)cs_at(v, at.batch, channel, at.frame, at.row, at.column);
-  cs_region r = v->channel == 1 ? (cs_region){first, 2 * channels, columns, 2 * v->column, rows, 2 * v->row}
-                                : (cs_region){first, 2 * columns, rows, 2 * v->row, channels, 2 * v->channel};
-  if (r.run_step == r.length) {
-    r.length *= r.runs;
-    r.runs = 1;
-  }
-  prefetcher->regions[prefetcher->count++] = r;
-}
-
-/* One of `parts` of the channels that pack_frame() and save_carry() will touch. */
-static void expect_frame(const tile *t, int64_t stream_frame, int64_t part, int64_t parts) {
-  const cs_conv3d *p = t->job->p;
-  const cs_volume frame = cs_stream_volume(p, stream_frame);
-  const int64_t depth = cs_block_channels(t->job->micro), channel = t->job->blocks * part / parts * depth,
-                channels = cs_min(t->job->blocks * (part + 1) / parts * depth, p->in_channels) - channel;
-  cs_box at = {t->origin.batch, 0, cs_max(t->origin.row - 1, 0), cs_max(t->origin.column - 1, 0)};
-  if (channels <= 0)
-    return;
-  expect_box(t->prefetcher, &frame, at, channel, cs_min(t->origin.row + t->rows + 1, p->size.row) - at.row,
-             cs_min(t->origin.column + t->columns + 1, p->size.column) - at.column, channels);
-  at = (cs_box){t->origin.batch, stream_frame - p->size.frame, t->origin.row, t->origin.column};
-  if (at.frame >= 0)
-    expect_box(t->prefetcher, &p->cache_out, at, channel, t->rows, t->columns, channels);
-}
-
-/* While one of an item's panels is multiplied: its outputs, and its part of what is packed after them all. */
-static void plan_prefetches(const tile *t, const tile *next, int64_t frame, int64_t panel, int64_t part,
-                            int64_t parts) {
-  const cs_conv3d_job *job = t->job;
-  const cs_conv3d *p = job->p;
-  const cs_box at = {t->origin.batch, frame, t->origin.row, t->origin.column};
-  const int64_t channel = panel * job->micro->channels,
-                channels = cs_min(job->micro->channels, p->out_channels - channel);
-  cs_prefetcher *w = t->prefetcher;
-  *w = (cs_prefetcher){0};
-  expect_box(w, &p->residual, at, channel, t->rows, t->columns, channels);
-  expect_box(w, &p->y, at, channel, t->rows, t->columns, channels);
-  if (frame + 1 < p->size.frame)
-    expect_frame(t, frame + 3, part, parts);
-  else if (next->origin.batch < p->size.batch)
-    for (int64_t first = 0; first < 3; first++)
-      expect_frame(next, first, part, parts);
-  const int64_t points = job->winograd ? CS_WINOGRAD_POINTS / 4 : CS_DIRECT_POINTS;
-  const int64_t steps =
-      3 * points * job->blocks * cs_ceil_div((int64_t)t->rows * t->columns, 2L * job->micro->pixel_granule);
-  int64_t lines = 0;
-  for (const cs_region *r = w->regions; r < w->regions + w->count; r++)
-    lines += r->planes * r->runs * (r->length / CS_CACHE_LINE + 1);
-  w->lines_per_step = (int)cs_ceil_div(lines, steps);
-}
-
-static tile locate(const cs_conv3d_job *job, int64_t item, int worker) {
-  const cs_box at =
-      cs_position_of(item / job->panel_groups, (cs_box){0, 1, job->row_tiles, job->column_tiles});
-  tile t = {job, {at.batch, 0, at.row * job->rows, at.column * job->columns}};
-  t.rows = (int)cs_min(job->rows, job->p->size.row - t.origin.row);
-  t.columns = (int)cs_min(job->columns, job->p->size.column - t.origin.column);
-
+static tile lay_out(const cs_conv3d_job *job, const cs_item *item, int worker, cs_prefetcher *prefetcher) {
+  tile t = {job, item->origin, item->rows, item->columns, .prefetcher = prefetcher};
   t.frames = job->scratch + worker * job->scratch_words;
   t.sums = (float *)(t.frames + 3 * job->frame_words);
   t.products = t.sums + sum_words(job);
@@ -282,24 +226,21 @@ void cs_convolve_tile(const void *argument, int64_t item, int worker) {
   const cs_conv3d_job *job = argument;
   const cs_conv3d *p = job->p;
   cs_prefetcher prefetcher;
-  tile t = locate(job, item, worker);
-  tile next = locate(job, item + 1, worker);
-  t.prefetcher = next.prefetcher = &prefetcher;
-  const int64_t first_panel = item % job->panel_groups * job->item_panels;
-  const int64_t panels = cs_min(job->item_panels, job->panels - first_panel);
+  const cs_item here = cs_item_at(job, item), next = cs_item_at(job, item + 1);
+  const tile t = lay_out(job, &here, worker, &prefetcher);
   const int absent = cs_absent_frames(p->history);
   if (job->micro->enter)
     job->micro->enter();
   for (int64_t newest = 0; newest < p->size.frame + 2; newest++) {
     if (newest >= absent)
       pack_frame(&t, newest);
-    if (newest >= p->size.frame && p->cache_out.data && first_panel == 0)
+    if (newest >= p->size.frame && p->cache_out.data && here.first_panel == 0)
       save_carry(&t, newest);
     const int64_t frame = newest - 2;
-    for (int64_t panel = first_panel; frame >= 0 && panel < first_panel + panels; panel++) {
+    for (int64_t panel = here.first_panel; frame >= 0 && panel < here.first_panel + here.panels; panel++) {
       _Alignas(64) float bias[MAX_PANEL];
       read_bias(job, panel, bias);
-      plan_prefetches(&t, &next, frame, panel, panel - first_panel, panels);
+      cs_plan_prefetches(job, &here, &next, frame, panel, &prefetcher);
       (job->winograd ? multiply_cells : multiply_directly)(
           &t, frame, (int)cs_max(absent - frame, 0) * job->blocks, panel, bias);
       write_output(&t, frame, panel);

@@ -1,0 +1,71 @@
+/* Tells a microkernel's prefetcher which memory conv3d will touch next. */
+#include "conv3d.h"
+
+typedef struct {
+  cs_box at;
+  int64_t rows, columns, channel, channels;
+} window;
+
+static void expect(cs_prefetcher *prefetcher, const cs_volume *v, window w) {
+  if (!v->data || w.channels <= 0 || (v->channel != 1 && v->column != 1))
+    return;
+  const char *first = (const char *)cs_at(v, w.at.batch, w.channel, w.at.frame, w.at.row, w.at.column);
+  cs_region r = v->channel == 1
+                    ? (cs_region){first, 2 * w.channels, w.columns, 2 * v->column, w.rows, 2 * v->row}
+                    : (cs_region){first, 2 * w.columns, w.rows, 2 * v->row, w.channels, 2 * v->channel};
+  if (r.run_step == r.length) {
+    r.length *= r.runs;
+    r.runs = 1;
+  }
+  prefetcher->regions[prefetcher->count++] = r;
+}
+
+static window window_of(const cs_item *item, int64_t frame, int64_t channel, int64_t end_channel) {
+  const cs_box at = {item->origin.batch, frame, item->origin.row, item->origin.column};
+  return (window){at, item->rows, item->columns, channel, end_channel - channel};
+}
+
+static window with_halo(window w, cs_box size) {
+  const cs_box at = {w.at.batch, w.at.frame, cs_max(w.at.row - 1, 0), cs_max(w.at.column - 1, 0)};
+  return (window){at, cs_min(w.at.row + w.rows + 1, size.row) - at.row,
+                  cs_min(w.at.column + w.columns + 1, size.column) - at.column, w.channel, w.channels};
+}
+
+/* Some channels of a frame that will be packed, and of its place in cache_out. */
+static void expect_frame(cs_prefetcher *prefetcher, const cs_conv3d *p, const cs_item *item,
+                         int64_t stream_frame, int64_t channel, int64_t end_channel) {
+  const cs_volume frame = cs_stream_volume(p, stream_frame);
+  expect(prefetcher, &frame, with_halo(window_of(item, 0, channel, end_channel), p->size));
+  if (stream_frame >= p->size.frame)
+    expect(prefetcher, &p->cache_out, window_of(item, stream_frame - p->size.frame, channel, end_channel));
+}
+
+/* Spreads the lines over all steps of the panel's products. */
+static void pace(cs_prefetcher *prefetcher, const cs_conv3d_job *job, const cs_item *item) {
+  const int64_t points = job->winograd ? CS_WINOGRAD_POINTS / 4 : CS_DIRECT_POINTS;
+  const int64_t steps = 3 * points * job->blocks *
+                        cs_ceil_div((int64_t)item->rows * item->columns, 2L * job->micro->pixel_granule);
+  int64_t lines = 0;
+  for (const cs_region *r = prefetcher->regions; r < prefetcher->regions + prefetcher->count; r++)
+    lines += r->planes * r->runs * (r->length / CS_CACHE_LINE + 1);
+  prefetcher->lines_per_step = (int)cs_ceil_div(lines, steps);
+}
+
+void cs_plan_prefetches(const cs_conv3d_job *job, const cs_item *item, const cs_item *next, int64_t frame,
+                        int64_t panel, cs_prefetcher *prefetcher) {
+  const cs_conv3d *p = job->p;
+  const int64_t width = job->micro->channels, depth = cs_block_channels(job->micro);
+  const window outputs = window_of(item, frame, panel * width, cs_min((panel + 1) * width, p->out_channels));
+  *prefetcher = (cs_prefetcher){0};
+  expect(prefetcher, &p->residual, outputs);
+  expect(prefetcher, &p->y, outputs);
+
+  const int64_t share = panel - item->first_panel, channel = job->blocks * share / item->panels * depth,
+                end_channel = cs_min(job->blocks * (share + 1) / item->panels * depth, p->in_channels);
+  if (frame + 1 < p->size.frame)
+    expect_frame(prefetcher, p, item, frame + 3, channel, end_channel);
+  else if (next->origin.batch < p->size.batch)
+    for (int64_t stream_frame = 0; stream_frame < 3; stream_frame++)
+      expect_frame(prefetcher, p, next, stream_frame, channel, end_channel);
+  pace(prefetcher, job, item);
+}
