@@ -72,7 +72,7 @@ enum { CS_MMA_TILE_SIDE = 16 };
 typedef struct cs_mma_params {
   cs_conv3d conv;
   cs_filters filters;
-  bool channels_last; /* both x and cache */
+  cs_layout source_layout; /* of both x and cache */
   cs_layout y_layout, carry_layout;
   int tile_channels, channel_tiles, row_tiles, column_tiles, blocks;
 } cs_mma_params;

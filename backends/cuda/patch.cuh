@@ -51,6 +51,15 @@ template <class T> CS_DEVICE void advance(T *&pointer, int64_t elements) {
   asm("add.s64 %0, %0, %1;" : "+l"(pointer) : "l"(elements * 2));
 }
 
+// The low or the high halves of eight words.
+CS_DEVICE Quad join_halves(const uint32_t *words, bool high) {
+  Quad quad;
+  CS_UNROLL
+  for (int i = 0; i < 4; i++)
+    quad.word[i] = __byte_perm(words[2 * i], words[2 * i + 1], high ? 0x7632 : 0x5410);
+  return quad;
+}
+
 // A pixel's chunk, loaded one element at a time, which takes any strides and any alignment. With a warp's
 // lanes along W, the loads from planar tensors coalesce.
 struct Gathered {
@@ -60,22 +69,16 @@ struct Gathered {
     if (pixel && channels >= CS_CHUNK) {
       CS_UNROLL
       for (int i = 0; i < CS_CHUNK; i++, advance(pixel, stride))
-        elements[i] = __ldg(pixel);
+        elements[i] = load_element(pixel);
     } else {
       const int present = pixel ? channels : 0;
       CS_UNROLL
       for (int i = 0; i < CS_CHUNK; i++, advance(pixel, stride))
-        elements[i] = i < present ? __ldg(pixel) : 0;
+        elements[i] = i < present ? load_element(pixel) : 0;
     }
   }
 
-  CS_DEVICE Quad group(int g) const {
-    Quad quad;
-    CS_UNROLL
-    for (int i = 0; i < 4; i++)
-      quad.word[i] = __byte_perm(elements[g * kGroup + 2 * i], elements[g * kGroup + 2 * i + 1], 0x5410);
-    return quad;
-  }
+  CS_DEVICE Quad group(int g) const { return join_halves(elements + g * kGroup, false); }
 };
 
 // A warp's pixels share cache lines, so one channel a lane brings most of the next chunk into L2.

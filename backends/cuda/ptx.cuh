@@ -39,6 +39,21 @@ template <class T> CS_DEVICE T *shared_pointer(uint32_t address) {
   return static_cast<T *>(__cvta_shared_to_generic(address));
 }
 
+// Into a whole register. Given 16 bits, the compiler widens them at once, and so waits for the load.
+CS_DEVICE uint32_t load_element(const uint16_t *from) {
+  uint32_t element;
+  asm volatile("ld.global.nc.u16 %0, [%1];" : "=r"(element) : "l"(from));
+  return element;
+}
+
+CS_DEVICE Quad load_quad(const uint16_t *from) {
+  Quad q;
+  asm volatile("ld.global.nc.v4.b32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(q.word[0]), "=r"(q.word[1]), "=r"(q.word[2]), "=r"(q.word[3])
+               : "l"(from));
+  return q;
+}
+
 CS_DEVICE Quad load_shared(uint32_t address) {
   Quad q;
   asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];"

@@ -120,7 +120,9 @@ __global__ __launch_bounds__(kThreads, 2) void conv3d_mma(const __grid_constant_
   wait_for_earlier_kernels();
   if (warp < kMathWarps)
     MathWarp<Type, Channels>(params, shared, warp).run();
-  else if (params.channels_last)
+  else if (params.source_layout == CS_PLANAR)
+    LoadingWarp<Channels, Turner>(params, shared, warp - kMathWarps).run();
+  else if (params.source_layout == CS_CHANNELS_LAST)
     LoadingWarp<Channels, Copier>(params, shared, warp - kMathWarps).run();
   else
     LoadingWarp<Channels, Gatherer>(params, shared, warp - kMathWarps).run();

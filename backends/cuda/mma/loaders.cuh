@@ -44,6 +44,60 @@ private:
   CS_DEVICE int row_of(int phase, int i) const { return (phase * kHeld + i) * kRows + row; }
 };
 
+// For planar sources. A thread holds eight channels of half a row, and of the halo pixel on that side.
+class Turner {
+public:
+  CS_DEVICE explicit Turner(int warp)
+      : row((warp * kWarp + lane_index()) / (2 * kGroups)), group(lane_index() / 2 % kGroups),
+        side(lane_index() % 2) {}
+
+  CS_DEVICE void prepare(const cs_conv3d &p, const Origin &origin, const Chunk &chunk, int phase) {
+    const Nearest h(p, origin.row - 1 + phase * kRows + row, p.size.row),
+        w(p, origin.column - 1 + halo_column(p, origin), p.size.column);
+    const uint16_t *line = chunk.first + h.index * chunk.source.row + group * kGroup * chunk.source.channel;
+    const uint16_t *run = line + origin.column + side * kRun, *pixel = line + w.index;
+    const int channels = h.counts & row < kRows ? chunk.channels - group * kGroup : 0;
+    const int run_channels = has_run(p, origin) ? channels : 0, pixel_channels = w.counts ? channels : 0;
+    CS_UNROLL
+    for (int c = 0; c < kGroup; c++, advance(run, chunk.source.channel)) {
+      const Quad quad = c < run_channels ? load_quad(run) : Quad{};
+      CS_UNROLL
+      for (int pair = 0; pair < kRun / 2; pair++)
+        pairs[pair][c] = quad.word[pair];
+    }
+    CS_UNROLL
+    for (int c = 0; c < kGroup; c++, advance(pixel, chunk.source.channel))
+      halo[c] = c < pixel_channels ? load_element(pixel) : 0;
+  }
+
+  CS_DEVICE void fill(const cs_conv3d &p, const Origin &origin, const Chunk &, Patch patch, int phase) const {
+    if (row >= kRows)
+      return;
+    const int patch_row = phase * kRows + row;
+    // The two sides store a pair's pixels in opposite order, and so to different banks.
+    CS_UNROLL
+    for (int i = 0; i < kRun; i++)
+      store_shared(patch.address(patch_row, 1 + side * kRun + (i ^ side), group),
+                   join_halves(pairs[i / 2], i % 2 != side));
+    store_shared(patch.address(patch_row, halo_column(p, origin), group), join_halves(halo, false));
+  }
+
+private:
+  static constexpr int kRows = Patch::kRows / kPhases, kRun = kSide / 2;
+  static_assert(kRows * 2 * kGroups <= kLoadingWarps * kWarp);
+  const int row, group, side;
+  uint32_t pairs[kRun / 2][kGroup], halo[kGroup];
+
+  CS_DEVICE bool has_run(const cs_conv3d &p, const Origin &origin) const {
+    return origin.column + side * kRun < static_cast<int>(p.size.column);
+  }
+
+  // A frame may end halfway through the tile.
+  CS_DEVICE int halo_column(const cs_conv3d &p, const Origin &origin) const {
+    return side * (has_run(p, origin) ? kSide + 1 : kRun + 1);
+  }
+};
+
 // For channels-last sources: four lanes copy a pixel. What the first phase asks for lands within the step.
 class Copier {
 public:

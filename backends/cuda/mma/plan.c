@@ -35,9 +35,12 @@ static const char *plan(const convstep_context *context, const cs_kernel *kernel
   return count_blocks(p, tile_channels[plan->variant]) > INT_MAX ? "y has more than 2^31 tiles" : NULL;
 }
 
-static bool is_channels_last(const cs_conv3d *p, int source) {
-  const cs_box size = cs_source_size(p, source);
-  return size.frame == 0 || cs_whole_layout_of(&p->sources[source], p->in_channels, size) == CS_CHANNELS_LAST;
+static cs_layout source_layout(const cs_conv3d *p) {
+  const cs_layout layout = cs_whole_layout_of(&p->sources[CS_X], p->in_channels, p->size);
+  const cs_box cached = cs_source_size(p, CS_CACHE);
+  return cached.frame == 0 || cs_whole_layout_of(&p->sources[CS_CACHE], p->in_channels, cached) == layout
+             ? layout
+             : CS_STRIDED;
 }
 
 static convstep_status run(const convstep_context *context, const cs_kernel *kernel,
@@ -45,7 +48,7 @@ static convstep_status run(const convstep_context *context, const cs_kernel *ker
   const cs_conv3d *p = &problem->conv3d;
   const int channels = tile_channels[plan->variant];
   cs_mma_params params = {.conv = *p,
-                          .channels_last = is_channels_last(p, CS_X) && is_channels_last(p, CS_CACHE),
+                          .source_layout = source_layout(p),
                           .y_layout = cs_whole_layout_of(&p->y, p->out_channels, p->size),
                           .carry_layout = cs_carry_layout(p),
                           .tile_channels = channels,
