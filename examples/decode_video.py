@@ -1,6 +1,7 @@
-"""Decodes latents with a stock diffusers VAE and with the patch, and prints time and peak memory."""
+"""Decodes latents with a stock diffusers VAE and with the patch, and prints time, peak memory and error."""
 
 import argparse
+import copy
 import time
 from typing import Any
 
@@ -28,19 +29,23 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def timed_decode(name: str, vae: Any, latents: torch.Tensor) -> torch.Tensor:
+def decode_start(vae: Any, latents: torch.Tensor) -> torch.Tensor:
+    video: torch.Tensor = vae.decode(latents[:, :, :3].to(vae.dtype)).sample
+    return video.cpu().float()
+
+
+def measure(name: str, vae: Any, latents: torch.Tensor, start_in_fp32: torch.Tensor) -> None:
+    error = (decode_start(vae, latents) - start_in_fp32).norm() / start_in_fp32.norm()  # also warms up
     on_gpu = latents.is_cuda
     if on_gpu:
-        vae.decode(latents[:, :, :3])  # loads the kernels
-        torch.cuda.synchronize()
         torch.cuda.reset_peak_memory_stats()
     start = time.perf_counter()
-    video: torch.Tensor = vae.decode(latents).sample
+    vae.decode(latents)
     if on_gpu:
         torch.cuda.synchronize()
+    seconds = time.perf_counter() - start
     memory = f", {torch.cuda.max_memory_allocated() / 1e9:.1f} GB" if on_gpu else ""
-    print(f"{name}: {time.perf_counter() - start:.2f} s{memory}", flush=True)
-    return video.cpu().float()
+    print(f"{name}: {seconds:.2f} s{memory}, {error:.2e} from fp32", flush=True)
 
 
 def main() -> None:
@@ -53,6 +58,7 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     frames, height, width = options.size or ((81, 720, 1280) if device == "cuda" else (5, 16, 16))
 
+    torch.manual_seed(0)
     name, config = FAMILIES[options.family]
     if options.model:
         vae = getattr(diffusers, name).from_pretrained(options.model, subfolder=options.subfolder)
@@ -65,12 +71,13 @@ def main() -> None:
         1, channels, (frames + 3) // 4, height // scale, width // scale, device=device
     ).bfloat16()
 
-    with torch.inference_mode():
-        stock = timed_decode("stock", vae, latents)
+    torch.backends.cudnn.allow_tf32 = False
+    with torch.no_grad():
+        start_in_fp32 = decode_start(copy.deepcopy(vae).float(), latents)
+        measure("stock", vae, latents, start_in_fp32)
         for math in ("exact", "fast"):
             report = convstep.patch(vae, math=math)
-            video = timed_decode(f"convstep, {math} math", vae, latents)
-            print(f"  differs from stock by {(video - stock).norm() / stock.norm():.1e}")
+            measure(f"convstep, {math} math", vae, latents, start_in_fp32)
     print(report)
 
 

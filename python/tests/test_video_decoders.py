@@ -191,9 +191,9 @@ def test_the_streaming_example_equals_a_whole_decode(device):
 def test_the_decode_example_loads_a_folder(tmp_path):
     build()[0].save_pretrained(tmp_path / "vae")
     output = python(EXAMPLES / "decode_video.py", "--model", tmp_path, "--size", "5", "16", "16")
-    differences = [float(each) for each in re.findall(r"differs from stock by (\S+)", output)]
-    assert len(differences) == 2
-    assert max(differences) < 3e-2
+    stock, exact, fast = map(float, re.findall(r"(\S+) from fp32", output))
+    assert exact <= 1.1 * stock
+    assert max(exact, fast) < 3e-2
 
 
 def test_rows_split_over_two_ranks():
