@@ -35,6 +35,7 @@ static const struct {
     CASE(1, 24, 24, 1, 16, 32, .padding = REPLICATE, .no_bias = true, .no_carry = true),
     CASE(2, 24, 24, 2, 17, 33, .padding = REPLICATE, ALL_IN(CHANNELS_LAST), .residual_in_place = true),
     CASE(1, 20, 20, 2, 9, 27, .padding = REPLICATE, .residual_in_place = true, .fp32_bias = true),
+    CASE(1, 40, 24, 2, 19, 24, .padding = REPLICATE),
     /* Fast math, with frames left over and with a short cache. */
     CASE(1, 48, 40, 2, 18, 40, .math = CONVSTEP_MATH_FAST),
     CASE(1, 48, 40, 3, 11, 27, .math = CONVSTEP_MATH_FAST, ALL_IN(CHANNELS_LAST), .with_residual = true,

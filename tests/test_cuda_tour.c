@@ -11,14 +11,14 @@
 /* Each runs on every tile that takes it, and has enough steps to go round the rings in shared memory. */
 static const conv3d_case conv3d_cases[] = {
     {1, 40, 24, 1, 9, 40, ALL_IN(CHANNELS_LAST), .with_residual = true},
-    {1, 40, 24, 1, 9, 40, .with_residual = true},
+    {1, 40, 24, 1, 9, 40, .with_residual = true, .padding = CONVSTEP_FILL_REPLICATE},
     {1, 40, 24, 1, 7, 13, ALL_IN(CROPPED), .weight = CROPPED, .with_residual = true},
     {1, 40, 24, 1, 7, 8, .dtype = CONVSTEP_F16, .cache = CHANNELS_LAST, .padding = CONVSTEP_FILL_REPLICATE},
     /* The thin tile. */
     {1, 64, 8, 1, 17, 16, ALL_IN(CHANNELS_LAST), .weight = CHANNELS_LAST},
     {1, 40, 3, 2, 17, 16, .missing_frames = 2, .packed = true},
     {1, 40, 3, 1, 17, 13, .dtype = CONVSTEP_F16},
-    /* Pairs of frames, and a frame left over. */
+    /* A pair of frames, and a triple. */
     {1, 40, 24, 2, 9, 16, FAST, ALL_IN(CHANNELS_LAST), .with_residual = true},
     {1, 40, 24, 3, 7, 16, FAST}};
 
@@ -51,9 +51,10 @@ static const norm_case norm_cases[] = {{1, 96, 1, 3, 19, .x = CHANNELS_LAST, .y 
 
 /* With packed weights, a step needs a workspace only if its blocks hand sums over. */
 static void check_handover(const kernel *k, convstep_math math) {
+  const int64_t frames = math == CONVSTEP_MATH_FAST ? 5 : 2; /* a pair and a triple */
   bool shares = false;
   for (int64_t height = 64; height <= 512 && !shares; height += 8) {
-    trial t = conv3d_trial(&(conv3d_case){1, 96, 24, 2, height, 128, .math = math, .packed = true});
+    trial t = conv3d_trial(&(conv3d_case){1, 96, 24, frames, height, 128, .math = math, .packed = true});
     staged s;
     must(stage(k->context, &t, &s));
     shares = s.plan.workspace_bytes > 0;

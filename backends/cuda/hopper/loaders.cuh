@@ -43,16 +43,14 @@ template <class Tile> CS_DEVICE void stream_weights(const Params &p, Shared shar
 // Sixteen channels of a patch as they lie in a source. Planar: [row][channel][column], with margins.
 // Channels-last: 32 bytes a pixel, in the patch's order. For a pair of frames a slot holds two.
 template <class Tile> struct Box {
-  using Patch = typename Tile::Patch;
   static constexpr int kLineBytes = cs_box_columns(Tile::kShape) * 2,
                        kRowBytes = CS_BOX_CHANNELS * kLineBytes;
   static constexpr int kPixelBytes = CS_BOX_CHANNELS * 2;
-  // Direct tiles use channels-last boxes only beside planar ones, whose patches have a spare row.
-  static constexpr int kPixels =
-      Patch::kPixels + (Tile::kWeightsFirst && !Tile::kPairs ? Patch::kColumns : 0);
+  static constexpr int kPlanarPixels = cs_box_pixels(Tile::kShape, true),
+                       kPixels = cs_box_pixels(Tile::kShape, false);
 
   static constexpr CS_DEVICE int bytes(bool planar) {
-    return planar ? Patch::kRows * kRowBytes : kPixels * kPixelBytes;
+    return (planar ? kPlanarPixels : kPixels) * kPixelBytes;
   }
   static constexpr CS_DEVICE int second(bool planar) { return (bytes(planar) + 511) / 512 * 512; }
 

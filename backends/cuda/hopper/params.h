@@ -99,6 +99,12 @@ typedef enum cs_loader {
  * share no bank. */
 CS_CONSTEXPR int cs_box_columns(cs_tile tile) { return (tile.columns + 2 * CS_BOX_MARGIN) | 8; }
 
+/* Direct tiles use channels-last boxes only beside planar ones, whose patches have a spare row. */
+CS_CONSTEXPR int cs_box_pixels(cs_tile tile, bool planar) {
+  return planar ? (tile.rows + 2) * cs_box_columns(tile)
+                : (tile.rows + 2 + (tile.weights_first && !tile.pairs)) * (tile.columns + 2);
+}
+
 /* Division by multiplying: n / value = (n + the high word of n * multiplier) >> shift, for n < 2^31. */
 typedef struct cs_divisor {
   int value;

@@ -45,18 +45,13 @@ static int patch_pixels(const cs_hopper_params *k, cs_tile tile) {
   return k->line_pixels * (tile.weights_first ? tile.columns + 2 : tile.rows + 2);
 }
 
-static int box_bytes(const cs_hopper_params *k, cs_tile tile) {
-  const int pixels =
-      writes_across_columns(k) ? (tile.rows + 2) * cs_box_columns(tile) : patch_pixels(k, tile);
-  return pixels * CS_BOX_CHANNELS * 2;
-}
-
 /* Every ring gets the two slots without which it could not run ahead. The rest goes round by need. */
 static bool place_rings(const cs_device *device, cs_tile tile, cs_hopper_params *k) {
   enum { SLOT_ALIGNMENT = 512 };
   /* An odd number of pixels to a column puts a row's pixels in different banks. */
   k->line_pixels = tile.weights_first ? tile.rows + 2 + writes_across_columns(k) : tile.columns + 2;
-  const int box = k->loader == CS_LOAD_BOXES ? (int)cs_round_up(box_bytes(k, tile), SLOT_ALIGNMENT) : 0;
+  const int box_bytes = cs_box_pixels(tile, writes_across_columns(k)) * CS_BOX_CHANNELS * 2;
+  const int box = k->loader == CS_LOAD_BOXES ? (int)cs_round_up(box_bytes, SLOT_ALIGNMENT) : 0;
   k->agenda =
       (cs_ring){CS_BARRIER_BYTES - CS_MAX_RING_DEPTH * CS_WORK_BYTES, CS_WORK_BYTES, CS_MAX_RING_DEPTH};
   k->weights = (cs_ring){0, 3 * tile.channels * CS_CHUNK_BYTES, 2};
@@ -119,7 +114,8 @@ static double step_cycles(const cs_hopper_params *k, cs_tile tile, bool combines
 static double epilogue_cycles(const cs_hopper_params *k, cs_tile tile) {
   const double outputs = (double)tile.channels * tile.rows * tile.columns;
   const int by_element = !k->y.mapped + (k->conv.residual.data && !k->residual.mapped);
-  return 500 + outputs * (0.04 + 0.2 * by_element);
+  const bool splits_sectors = k->y.mapped && k->y.planar && tile.columns % 16; /* which have 32 bytes */
+  return 500 + outputs * (0.04 + 0.2 * by_element + 0.15 * splits_sectors);
 }
 
 /* The mean over the tiles of the frames [first, end). */
