@@ -92,6 +92,11 @@ def check_conv3d(
         raise SystemExit(f"convstep is wrong on {tuple(x.shape)}: error {error:.2e}")
 
 
+def onednn_has_bf16() -> bool:
+    """Without it PyTorch falls back to a slow loop, so the fair peer is fp32. ONEDNN_MAX_CPU_ISA counts."""
+    return bool(torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
 def conv3d_row(shape: Shape, device: str, last: bool, columns: str) -> Row:
     batch, cin, cout, frames, height, width = shape
     x, cache = (normal(batch, cin, count, height, width, device=device) for count in (frames, 2))
@@ -101,8 +106,7 @@ def conv3d_row(shape: Shape, device: str, last: bool, columns: str) -> Row:
     )
     tuned = channels_last(x), channels_last(cache), channels_last(weight), bias
     ours = tuned if last else (x, cache, weight, bias)
-    # Without bf16 instructions PyTorch leaves oneDNN for a slow loop, so the fair peer there is fp32.
-    peer_type = torch.bfloat16 if device == "cuda" or torch.cpu._is_avx512_bf16_supported() else torch.float32
+    peer_type = torch.bfloat16 if device == "cuda" or onednn_has_bf16() else torch.float32
     stream, bare_weight = torch.cat([tuned[1], tuned[0]], 2).to(peer_type), tuned[2].to(peer_type)
     step = convstep.causal_conv3d_cache_step
     calls: dict[str, Callable[[], Any]] = {

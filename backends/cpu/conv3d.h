@@ -67,7 +67,7 @@ static inline int cs_block_channels(const cs_microkernel *micro) {
 size_t cs_cpu_weight_bytes(const cs_microkernel *micro, const cs_weight *weight, bool winograd);
 
 void cs_cpu_pack_weights(const convstep_context *context, const cs_kernel *kernel, const cs_weight *weight,
-                         bool winograd, void *buffer);
+                         bool winograd, int workers, void *buffer);
 
 /* Sets the job's scratch sizes from its tile. */
 void cs_lay_out_scratch(cs_conv3d_job *job);

@@ -89,7 +89,7 @@ static void pack_block(const void *argument, int64_t item, int worker) {
 }
 
 void cs_cpu_pack_weights(const convstep_context *context, const cs_kernel *kernel, const cs_weight *weight,
-                         bool winograd, void *buffer) {
+                         bool winograd, int workers, void *buffer) {
   const cs_microkernel *micro = cs_microkernel_of(kernel);
   const pack_job job = {cs_lanes_of(kernel),
                         micro,
@@ -97,9 +97,6 @@ void cs_cpu_pack_weights(const convstep_context *context, const cs_kernel *kerne
                         winograd,
                         cs_ceil_div(weight->in_channels, cs_block_channels(micro)),
                         buffer};
-  const double cycles_per_byte = 0.5;
-  const int workers =
-      cs_workers_for(context, cycles_per_byte * (double)cs_cpu_weight_bytes(micro, weight, winograd));
   cs_run_tasks(context, workers, cs_round_up(weight->out_channels, micro->channels) / LINE_WORDS * job.blocks,
                pack_block, &job);
 }
@@ -113,10 +110,11 @@ size_t cs_cpu_packed_bytes(const cs_kernel *kernel, const cs_weight *weight) {
 
 convstep_status cs_cpu_pack(const convstep_context *context, const cs_kernel *kernel, const cs_weight *weight,
                             void *buffer, void *stream) {
-  const cs_microkernel *micro = cs_microkernel_of(kernel);
-  cs_cpu_pack_weights(context, kernel, weight, false, buffer);
+  const double cycles_per_byte = 0.5;
+  const size_t direct_bytes = cs_cpu_weight_bytes(cs_microkernel_of(kernel), weight, false);
+  const int workers = cs_workers_for(context, cycles_per_byte * (double)direct_bytes);
+  cs_cpu_pack_weights(context, kernel, weight, false, workers, buffer);
   if (weight->math == CONVSTEP_MATH_FAST)
-    cs_cpu_pack_weights(context, kernel, weight, true,
-                        (char *)buffer + cs_cpu_weight_bytes(micro, weight, false));
+    cs_cpu_pack_weights(context, kernel, weight, true, workers, (char *)buffer + direct_bytes);
   return CONVSTEP_OK;
 }

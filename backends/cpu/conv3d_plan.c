@@ -128,7 +128,7 @@ convstep_status cs_cpu_run_conv3d(const convstep_context *context, const cs_kern
     job.weights = (const uint32_t *)((const char *)p->weight.plain.data + skipped);
   } else {
     uint32_t *packed = job.scratch + plan->workers * job.scratch_words;
-    cs_cpu_pack_weights(context, kernel, &p->weight, job.winograd, packed);
+    cs_cpu_pack_weights(context, kernel, &p->weight, job.winograd, plan->workers, packed);
     job.weights = packed;
   }
   cs_run_tasks(context, plan->workers, count_items(&job), cs_convolve_tile, &job);

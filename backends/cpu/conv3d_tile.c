@@ -201,16 +201,21 @@ static void write_output(const tile *t, int64_t frame, int64_t panel) {
   }
 }
 
+/* The rows of a tile as wide as the frame mostly follow each other in memory. */
+static int rows_in_a_run(const tile *t, const cs_volume *a, const cs_volume *b) {
+  return a->row == t->columns * a->column && b->row == t->columns * b->column ? t->rows : 1;
+}
+
 static void save_carry(const tile *t, int64_t stream_frame) {
   static uint16_t zero;
   const cs_conv3d *p = t->job->p;
   const cs_volume frame = cs_stream_volume(p, stream_frame), zeros = {.data = &zero};
-  for (int64_t row = t->origin.row; row < t->origin.row + t->rows; row++)
+  const cs_volume *from = frame.data ? &frame : &zeros;
+  const int rows_at_once = rows_in_a_run(t, from, &p->cache_out);
+  for (cs_box at = t->origin; at.row < t->origin.row + t->rows; at.row += rows_at_once)
     t->job->lanes->copy(
-        cs_row_at(&p->cache_out,
-                  (cs_box){t->origin.batch, stream_frame - p->size.frame, row, t->origin.column}, 0),
-        cs_row_at(frame.data ? &frame : &zeros, (cs_box){t->origin.batch, 0, row, t->origin.column}, 0),
-        t->columns, (int)p->in_channels);
+        cs_row_at(&p->cache_out, (cs_box){at.batch, stream_frame - p->size.frame, at.row, at.column}, 0),
+        cs_row_at(from, at, 0), rows_at_once * t->columns, (int)p->in_channels);
 }
 
 static tile lay_out(const cs_conv3d_job *job, const cs_item *item, int worker, cs_prefetcher *prefetcher) {
