@@ -15,7 +15,7 @@ typedef struct cs_conv3d_job {
   const cs_microkernel *micro;
   bool winograd;
   int blocks, panels; /* of the input and of the output channels */
-  int blocks_at_once; /* whose direct weights stay in L1 */
+  int blocks_at_once; /* whose direct weights stay in L2 beside the frames */
 
   /* An item of work is one tile of one clip, for all its frames and for some panels. */
   int rows, columns, item_panels;

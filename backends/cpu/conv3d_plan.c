@@ -13,19 +13,19 @@ static cs_conv3d_job describe(const convstep_context *context, const cs_kernel *
   const cs_processor *processor = context->state;
   const cs_microkernel *micro = cs_microkernel_of(kernel);
   const int64_t block_weight_bytes = (int64_t)CS_DIRECT_POINTS * CS_BLOCK_WORDS * micro->channels * 4;
-  cs_conv3d_job job = {.p = p,
-                       .lanes = cs_lanes_of(kernel),
-                       .micro = micro,
-                       .winograd = plan->transforms,
-                       .blocks = (int)cs_ceil_div(p->in_channels, cs_block_channels(micro)),
-                       .panels = (int)cs_ceil_div(p->out_channels, micro->channels),
-                       .blocks_at_once =
-                           (int)cs_clamp(processor->l1_bytes * 3 / 4 / block_weight_bytes, 1, 4),
-                       .rows = plan->rows,
-                       .columns = plan->columns,
-                       .item_panels = plan->channels / micro->channels,
-                       .row_tiles = cs_ceil_div(p->size.row, plan->rows),
-                       .column_tiles = cs_ceil_div(p->size.column, plan->columns)};
+  cs_conv3d_job job = {
+      .p = p,
+      .lanes = cs_lanes_of(kernel),
+      .micro = micro,
+      .winograd = plan->transforms,
+      .blocks = (int)cs_ceil_div(p->in_channels, cs_block_channels(micro)),
+      .panels = (int)cs_ceil_div(p->out_channels, micro->channels),
+      .blocks_at_once = (int)cs_clamp(processor->l2_bytes / 4 / block_weight_bytes, 1, CS_MAX_BLOCKS_AT_ONCE),
+      .rows = plan->rows,
+      .columns = plan->columns,
+      .item_panels = plan->channels / micro->channels,
+      .row_tiles = cs_ceil_div(p->size.row, plan->rows),
+      .column_tiles = cs_ceil_div(p->size.column, plan->columns)};
   job.panel_groups = cs_ceil_div(job.panels, job.item_panels);
   cs_lay_out_scratch(&job);
   return job;
@@ -40,12 +40,15 @@ static double item_cycles(const cs_processor *processor, const cs_conv3d_job *jo
   const double inputs = (double)job->blocks * cs_block_channels(job->micro);
   const int points = job->winograd ? CS_WINOGRAD_POINTS : CS_DIRECT_POINTS;
   const int run = job->winograd ? job->cells : job->line - 2, runs = job->winograd ? 1 : job->rows;
-  /* A run's odd granule keeps too few sums going to hide the multiplier's latency. */
-  const double length = run + (run / job->micro->pixel_granule % 2) * 0.5 * job->micro->pixel_granule;
+  /* What is left of a run may keep too few sums going to hide the multiplier's latency. */
+  const int left = run % job->micro->pixels;
+  const double length = run - left + (left ? fmax(left, 0.6 * job->micro->pixels) : 0);
   const double multiplying =
       frames * runs * length * 3 * points * inputs * outputs / job->micro->macs_per_cycle;
 
-  const double patch = (job->rows + 2.0) * (job->columns + 16), pixels = (double)job->rows * job->columns;
+  /* In a plane, each end of a row costs a cache line, unless the next row goes on from there. */
+  const int margin = job->p->sources[CS_X].channel != 1 && job->column_tiles > 1 ? CS_CACHE_LINE : 2;
+  const double patch = (job->rows + 2.0) * (job->columns + margin), pixels = (double)job->rows * job->columns;
   const double transforms = job->winograd ? pixels * ((frames + 2) * inputs * 1.5 + frames * outputs) : 0;
   const double moving = (frames + 2) * patch * inputs * 0.6 + frames * pixels * outputs * 0.6 + transforms;
   const double weight_bytes = 3.0 * points * job->blocks * CS_BLOCK_WORDS * 4 * outputs;

@@ -43,8 +43,8 @@ static void expect_frame(cs_prefetcher *prefetcher, const cs_conv3d *p, const cs
 /* Spreads the lines over all steps of the panel's products. */
 static void pace(cs_prefetcher *prefetcher, const cs_conv3d_job *job, const cs_item *item) {
   const int64_t points = job->winograd ? CS_WINOGRAD_POINTS / 4 : CS_DIRECT_POINTS;
-  const int64_t steps = 3 * points * job->blocks *
-                        cs_ceil_div((int64_t)item->rows * item->columns, 2L * job->micro->pixel_granule);
+  const int64_t steps =
+      3 * points * job->blocks * cs_ceil_div((int64_t)item->rows * item->columns, job->micro->pixels);
   int64_t lines = 0;
   for (const cs_region *r = prefetcher->regions; r < prefetcher->regions + prefetcher->count; r++)
     lines += r->planes * r->runs * (r->length / CS_CACHE_LINE + 1);

@@ -53,13 +53,14 @@ typedef struct cs_product {
   const uint32_t *patch, *weights;
   const int32_t *offsets;
   int pixels, steps;
-  cs_prefetcher *prefetcher; /* which takes a step for each step of two granules of pixels */
+  cs_prefetcher *prefetcher; /* which takes a step with each step of the sums held at once */
 } cs_product;
 
 /* The inner loop of conv3d. It neither allocates nor threads. */
 typedef struct cs_microkernel {
   int channels;        /* of a panel of weights; a multiple of 16 */
-  int pixel_granule;   /* a product's pixels are a multiple of this, and best of twice it */
+  int pixels;          /* whose sums it holds at once */
+  int pixel_granule;   /* a product's pixels are a multiple of this */
   int word_channels;   /* 1 or 2 */
   int macs_per_cycle;  /* roughly, for the cost model */
   void (*enter)(void); /* if not null, these bracket a thread's calls */

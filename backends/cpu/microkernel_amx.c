@@ -61,6 +61,7 @@ static void multiply(const cs_product *product) {
 }
 
 const cs_microkernel cs_microkernel_amx = {.channels = CHANNELS,
+                                           .pixels = 2 * SIDE,
                                            .pixel_granule = SIDE,
                                            .word_channels = 2,
                                            .macs_per_cycle = 300,

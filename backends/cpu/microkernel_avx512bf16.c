@@ -3,7 +3,7 @@
 
 #include "cpu.h"
 
-enum { PIXELS = 12, VECTORS = 2, CHANNELS = 16 * VECTORS };
+enum { GRANULE = 4, PIXELS = 3 * GRANULE, VECTORS = 2, CHANNELS = 16 * VECTORS };
 
 static inline __attribute__((always_inline)) void multiply_tile(cs_product m, int64_t first, int64_t pixels) {
   float *sums = m.sums + first * CHANNELS;
@@ -36,12 +36,15 @@ static void multiply(const cs_product *product) {
   int first = 0;
   for (; first + PIXELS <= product->pixels; first += PIXELS)
     multiply_tile(*product, first, PIXELS);
-  if (first < product->pixels)
-    multiply_tile(*product, first, PIXELS / 2);
+  if (product->pixels - first == GRANULE)
+    multiply_tile(*product, first, GRANULE);
+  else if (first < product->pixels)
+    multiply_tile(*product, first, PIXELS - GRANULE);
 }
 
 const cs_microkernel cs_microkernel_avx512bf16 = {.channels = CHANNELS,
-                                                  .pixel_granule = PIXELS / 2,
+                                                  .pixels = PIXELS,
+                                                  .pixel_granule = GRANULE,
                                                   .word_channels = 2,
                                                   .macs_per_cycle = 32,
                                                   .multiply = multiply};

@@ -84,6 +84,7 @@ static void multiply(const cs_product *product) {
 }
 
 const cs_microkernel NAMED(cs_fma) = {.channels = CHANNELS,
+                                      .pixels = PIXELS,
                                       .pixel_granule = PIXELS / 2,
                                       .word_channels = 1,
                                       .macs_per_cycle = 2 * LANES,
