@@ -9,7 +9,7 @@
 typedef enum cs_isa { CS_BASELINE, CS_AVX2, CS_AVX512, CS_AVX512_BF16, CS_AMX, CS_ISA_COUNT } cs_isa;
 
 typedef struct cs_processor {
-  int64_t l1_bytes, l2_bytes, last_cache_bytes;
+  int64_t l2_bytes, last_cache_bytes;
   const char *lacks[CS_ISA_COUNT]; /* why an instruction set cannot be used, or null */
 } cs_processor;
 

@@ -115,7 +115,6 @@ static convstep_status load(hwloc_topology_t topology, convstep_context *context
     return errno == ENOMEM
                ? no_memory()
                : cs_fail(CONVSTEP_ERROR_UNAVAILABLE, "hwloc cannot read the processor's topology");
-  processor->l1_bytes = cache_bytes(topology, HWLOC_OBJ_L1CACHE, 32 << 10);
   processor->l2_bytes = cache_bytes(topology, HWLOC_OBJ_L2CACHE, 512 << 10);
   processor->last_cache_bytes = cache_bytes(topology, HWLOC_OBJ_L3CACHE, 8 << 20);
 
@@ -129,9 +128,8 @@ static convstep_status load(hwloc_topology_t topology, convstep_context *context
 
   hwloc_obj_t package = hwloc_get_obj_by_type(topology, HWLOC_OBJ_PACKAGE, 0);
   const char *model = package ? hwloc_obj_get_info_by_name(package, "CPUModel") : NULL;
-  (void)snprintf(context->hardware, sizeof context->hardware,
-                 "%.80s, %d cores, %d KiB L1, %d KiB L2, %d MiB L3", model ? model : "processor", cores,
-                 (int)(processor->l1_bytes >> 10), (int)(processor->l2_bytes >> 10),
+  (void)snprintf(context->hardware, sizeof context->hardware, "%.80s, %d cores, %d KiB L2, %d MiB L3",
+                 model ? model : "processor", cores, (int)(processor->l2_bytes >> 10),
                  (int)(processor->last_cache_bytes >> 20));
   return CONVSTEP_OK;
 }
