@@ -29,7 +29,7 @@ typedef struct cs_conv3d_job {
   int64_t product_words; /* one Winograd point of a panel's products */
   int64_t frame_words, scratch_words;
 
-  /* Direct: [panel][kt][block][point][word][channel]. Winograd: [panel][point][kt][block][word][channel]. */
+  /* Direct: [panel][kt][block][point][square]. Winograd: [panel][point][kt][block][square]. */
   const uint32_t *weights;
   uint32_t *scratch;
 } cs_conv3d_job;

@@ -3,7 +3,7 @@
 
 #include "conv3d.h"
 
-enum { LINE_WORDS = 16, TAPS = 3 * CS_DIRECT_POINTS, MAX_DEPTH = 2 * CS_BLOCK_WORDS };
+enum { SIDE = CS_BLOCK_WORDS, TAPS = 3 * CS_DIRECT_POINTS, MAX_DEPTH = 2 * CS_BLOCK_WORDS };
 
 typedef struct {
   const cs_lanes *lanes;
@@ -63,28 +63,27 @@ static void make_words(const pack_job *job, const uint16_t *taps, void *words) {
     job->lanes->narrow(words, wide, NULL, CONVSTEP_BF16, (int)(CS_WINOGRAD_POINTS * depth));
 }
 
-/* One block of sixteen output channels, whose words fill cache lines. */
+/* The squares of one block and sixteen output channels. */
 static void pack_block(const void *argument, int64_t item, int worker) {
   const pack_job *job = argument;
   const int64_t width = job->micro->channels, step_words = CS_BLOCK_WORDS * width,
                 points = points_of(job->winograd);
-  const int64_t first = item / job->blocks * LINE_WORDS, block = item % job->blocks;
+  const int64_t first = item / job->blocks * SIDE, block = item % job->blocks;
   const int64_t point_words = job->winograd ? 3 * job->blocks * step_words : step_words;
-  uint16_t taps[LINE_WORDS][TAPS * MAX_DEPTH];
-  for (int n = 0; n < LINE_WORDS; n++)
+  uint16_t taps[SIDE][TAPS * MAX_DEPTH];
+  for (int n = 0; n < SIDE; n++)
     read_filter(job, first + n, block, taps[n]);
   for (int64_t kt = 0; kt < 3; kt++) {
-    float words[LINE_WORDS][CS_WINOGRAD_POINTS + 1]
-               [CS_BLOCK_WORDS]; /* the spare point spreads the cache sets */
-    for (int n = 0; n < LINE_WORDS; n++)
+    float words[SIDE][CS_WINOGRAD_POINTS + 1][SIDE]; /* the spare point spreads the cache sets */
+    for (int n = 0; n < SIDE; n++)
       make_words(job, taps[n] + kt * CS_DIRECT_POINTS * cs_block_channels(job->micro), words[n]);
     const int64_t steps =
         first / width * 3 * job->blocks * points + (kt * job->blocks + block) * (job->winograd ? 1 : points);
-    uint32_t *to = job->packed + steps * step_words + first % width;
+    uint32_t *to = job->packed + steps * step_words + first % width / SIDE * CS_SQUARE_WORDS;
     for (int point = 0; point < points; point++)
       for (int word = 0; word < CS_BLOCK_WORDS; word++)
-        for (int n = 0; n < LINE_WORDS; n++)
-          memcpy(to + point * point_words + word * width + n, &words[n][point][word], sizeof *to);
+        for (int n = 0; n < SIDE; n++)
+          memcpy(to + point * point_words + word * SIDE + n, &words[n][point][word], sizeof *to);
   }
 }
 
@@ -97,7 +96,7 @@ void cs_cpu_pack_weights(const convstep_context *context, const cs_kernel *kerne
                         winograd,
                         cs_ceil_div(weight->in_channels, cs_block_channels(micro)),
                         buffer};
-  cs_run_tasks(context, workers, cs_round_up(weight->out_channels, micro->channels) / LINE_WORDS * job.blocks,
+  cs_run_tasks(context, workers, cs_round_up(weight->out_channels, micro->channels) / SIDE * job.blocks,
                pack_block, &job);
 }
 

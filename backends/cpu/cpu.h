@@ -42,11 +42,11 @@ static inline cs_matrix cs_row_at(const cs_volume *v, cs_box at, int64_t channel
 }
 
 /* Operands are packed in words of four bytes: one fp32 channel, or two bf16 channels. A block is a
- * cache line of them: 16 words of one pixel. */
-enum { CS_BLOCK_WORDS = 16 };
+ * cache line of them: 16 words of one pixel. It meets squares of weights: [word][16 output channels]. */
+enum { CS_BLOCK_WORDS = 16, CS_SQUARE_WORDS = CS_BLOCK_WORDS * CS_BLOCK_WORDS };
 
-/* sums[p][n] += patch[offsets[s] + 16 p + w] . weights[s][w][n] for each step s and then each word w, in an
- * order that depends on nothing else. All pointers but `offsets` are multiples of 64 bytes. */
+/* sums[p][n] += patch[offsets[s] + 16 p + w] . weights[s][n / 16][w][n % 16] for each step s and then each
+ * word w, in an order that depends on nothing else. All pointers but `offsets` are multiples of 64 bytes. */
 typedef struct cs_product {
   float *sums;
   const float *start; /* if not null, each pixel's sums begin as start[n], whatever they held */

@@ -1,10 +1,15 @@
-/* 32 pixels x 32 channels on AMX: four tiles of sums (0 to 3), two of pixels (4, 5), two of weights (6, 7).
- */
+/* 32 pixels x 32 channels on AMX: tiles 0 to 3 hold sums, 4 and 5 pixels, and 6 and 7 weights. */
 #include <immintrin.h>
 
 #include "cpu.h"
 
-enum { SIDE = 16, CHANNELS = 2 * SIDE, ROW_BYTES = 64, PANEL_BYTES = CHANNELS * 4 };
+enum {
+  SIDE = 16,
+  CHANNELS = 2 * SIDE,
+  ROW_BYTES = 64,
+  PANEL_BYTES = CHANNELS * 4,
+  STEP_WORDS = 2 * CS_SQUARE_WORDS
+};
 
 static void enter(void) {
   static const struct {
@@ -20,6 +25,23 @@ static void enter(void) {
 
 static void leave(void) { _tile_release(); }
 
+static inline void prefetch_to_l1(const uint32_t *words, int lines) {
+#pragma GCC unroll 32
+  for (int64_t line = 0; line < lines; line++)
+    __builtin_prefetch(words + line * CS_BLOCK_WORDS);
+}
+
+/* While the core's other thread is busy, nothing hides a tile's way from L2. Three steps in turn read one
+ * row of the patch, so each asks for a third of the next row. The last steps ask for the next pixels' first.
+ */
+static inline void prefetch_operands(cs_product m, int64_t first, int step) {
+  enum { STEPS_AHEAD = 2, THIRD = (2 * SIDE + 2) / 3 + 1 };
+  const int later = step + STEPS_AHEAD, next_row = step - step % 3 + 3;
+  const int64_t row = next_row < m.steps ? m.offsets[next_row] : m.offsets[0] + 2 * SIDE * CS_BLOCK_WORDS;
+  prefetch_to_l1(m.weights + (ptrdiff_t)(later < m.steps ? later : later - m.steps) * STEP_WORDS, 2 * SIDE);
+  prefetch_to_l1(m.patch + row + (first + (int64_t)(step % 3) * THIRD) * CS_BLOCK_WORDS, THIRD);
+}
+
 static inline __attribute__((always_inline)) void multiply_tile(cs_product m, int64_t first, bool both) {
   float *upper = m.sums + first * CHANNELS, *lower = upper + (ptrdiff_t)SIDE * CHANNELS;
   const float *start = m.start ? m.start : upper;
@@ -30,13 +52,15 @@ static inline __attribute__((always_inline)) void multiply_tile(cs_product m, in
     _tile_loadd(2, m.start ? start : lower, start_bytes);
     _tile_loadd(3, (m.start ? start : lower) + SIDE, start_bytes);
   }
-  for (int step = 0; step < m.steps; step++, m.weights += (ptrdiff_t)CS_BLOCK_WORDS * CHANNELS) {
+  for (int step = 0; step < m.steps; step++) {
+    const uint32_t *weights = m.weights + (ptrdiff_t)step * STEP_WORDS;
     const uint32_t *pixels = m.patch + m.offsets[step] + first * CS_BLOCK_WORDS;
     cs_prefetch_step(m.prefetcher);
+    prefetch_operands(m, first, step);
     _tile_loadd(4, pixels, ROW_BYTES);
-    _tile_loadd(6, m.weights, PANEL_BYTES);
+    _tile_loadd(6, weights, ROW_BYTES);
     _tile_dpbf16ps(0, 4, 6);
-    _tile_loadd(7, m.weights + SIDE, PANEL_BYTES);
+    _tile_loadd(7, weights + CS_SQUARE_WORDS, ROW_BYTES);
     _tile_dpbf16ps(1, 4, 7);
     if (both) {
       _tile_loadd(5, pixels + (ptrdiff_t)SIDE * CS_BLOCK_WORDS, ROW_BYTES);

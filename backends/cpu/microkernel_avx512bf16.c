@@ -9,16 +9,16 @@ static inline __attribute__((always_inline)) void multiply_tile(cs_product m, in
   float *sums = m.sums + first * CHANNELS;
   const float *start = m.start ? m.start : sums;
   const int64_t start_step = m.start ? 0 : CHANNELS;
-  const uint32_t *weights = m.weights;
   __m512 held[PIXELS * VECTORS];
 #pragma GCC unroll 24
   for (int64_t i = 0; i < pixels * VECTORS; i++)
     held[i] = _mm512_load_ps(start + i / VECTORS * start_step + i % VECTORS * 16);
   for (int step = 0; step < m.steps; step++) {
     const uint32_t *words = m.patch + m.offsets[step] + first * CS_BLOCK_WORDS;
+    const uint32_t *weights = m.weights + (ptrdiff_t)step * VECTORS * CS_SQUARE_WORDS;
     cs_prefetch_step(m.prefetcher);
-    for (int word = 0; word < CS_BLOCK_WORDS; word++, weights += CHANNELS) {
-      const __m512i low = _mm512_load_si512(weights), high = _mm512_load_si512(weights + 16);
+    for (int word = 0; word < CS_BLOCK_WORDS; word++, weights += 16) {
+      const __m512i low = _mm512_load_si512(weights), high = _mm512_load_si512(weights + CS_SQUARE_WORDS);
 #pragma GCC unroll 12
       for (int64_t p = 0; p < pixels; p++) {
         const __m512i pair = _mm512_set1_epi32((int)words[p * CS_BLOCK_WORDS + word]);

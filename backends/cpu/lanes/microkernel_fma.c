@@ -40,11 +40,11 @@ FORCE_INLINE void multiply_block(floats held[PIXELS][VECTORS], int64_t pixels, c
 FORCE_INLINE void multiply_block(floats held[PIXELS][VECTORS], int64_t pixels, const float *inputs,
                                  const float *weights) {
 #pragma GCC unroll 2
-  for (int word = 0; word < CS_BLOCK_WORDS; word++, weights += CHANNELS) {
+  for (int word = 0; word < CS_BLOCK_WORDS; word++, weights += 16) {
     floats filter[VECTORS];
     UNROLL
     for (int64_t v = 0; v < VECTORS; v++)
-      filter[v] = load_floats(weights + v * LANES);
+      filter[v] = load_floats(weights + v * (LANES == 16 ? CS_SQUARE_WORDS : LANES));
     UNROLL
     for (int64_t p = 0; p < pixels; p++) {
       const floats input = splat(inputs[p * CS_BLOCK_WORDS + word]);
