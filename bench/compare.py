@@ -14,7 +14,7 @@ from typing import Any
 import convstep
 import torch
 import torch.nn.functional as F
-from timing import graph_seconds, relative_error, seconds
+from timing import graph_seconds, rates, relative_error, seconds
 from torch import Tensor
 
 Shape = tuple[int, ...]
@@ -132,7 +132,7 @@ def conv3d_row(shape: Shape, device: str, last: bool, columns: str) -> Row:
             "fp16": lambda: step(half[0], half[1], half[2], half[3]),
         }
     work = 2 * 27 * torch.Size(shape).numel() / 1e12
-    return {"shape": shape} | {name: work / seconds(call, device) for name, call in calls.items()}
+    return {"shape": shape} | rates(work, calls, device)
 
 
 def eager_conv1d(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
@@ -163,17 +163,23 @@ def conv1d_row(shape: Shape, device: str, compiled: Callable[..., object] | None
             y, state_out, weight, bias, True, null_block_id=None
         ),
         "copy": lambda: target.copy_(source),
-        "eager": lambda: eager_conv1d(*data),
     }
+    if device == "cpu":  # where fresh outputs cost page faults
+        calls["clone"] = lambda: (x.clone(), state.clone())
     if compiled:
-        calls["compiled"] = lambda: compiled(*data)
+        calls |= {"eager": lambda: eager_conv1d(*data), "compiled": lambda: compiled(*data)}
     if device == "cuda" and importlib.util.find_spec("causal_conv1d"):
         from causal_conv1d import causal_conv1d_update
 
         calls["causal_conv1d"] = lambda: causal_conv1d_update(x, state, weight, bias, "silu")
-    return {"shape": shape} | {
-        name: 16 * x.numel() / 1e9 / seconds(call, device) for name, call in calls.items()
-    }
+    return {"shape": shape} | rates(16 * x.numel() / 1e9, calls, device)
+
+
+def by_threads(measure: Callable[[], Row]) -> Iterator[Row]:
+    most = torch.get_num_threads()
+    for threads in sorted({min(2**power, most) for power in range(most.bit_length() + 1)}):
+        torch.set_num_threads(threads)
+        yield measure() | {"shape": threads}
 
 
 def host_time() -> Iterator[Row]:
@@ -269,6 +275,17 @@ def sections(options: argparse.Namespace) -> Iterator[tuple[str, str, Iterator[R
         if name in CONV1D:
             compiled = None if options.brief else torch.compile(eager_conv1d, dynamic=False)
             yield f"conv1d {name}", "GB/s", (conv1d_row(shape, device, compiled) for shape in CONV1D[name])
+        if name == "scaling":
+            yield (
+                "conv3d by threads",
+                "TFLOP/s",
+                by_threads(lambda: conv3d_row(CONV3D["quick"][0], device, False, "few")),
+            )
+            yield (
+                "conv1d by threads",
+                "GB/s",
+                by_threads(lambda: conv1d_row(CONV1D["quick"][0], device, None)),
+            )
         if name == "serving":
             yield "host time", "us", host_time()
             yield (
@@ -289,7 +306,7 @@ def sections(options: argparse.Namespace) -> Iterator[tuple[str, str, Iterator[R
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "sets", nargs="*", type=str.lower, help=f"{', '.join(CONV3D)}, regime, layers or serving"
+        "sets", nargs="*", type=str.lower, help=f"{', '.join(CONV3D)}, regime, layers, serving or scaling"
     )
     parser.add_argument(
         "--device",
@@ -300,11 +317,11 @@ def main() -> None:
     parser.add_argument(
         "--models", nargs="+", default=["wan"], help="the start of names in decoder_layers.csv"
     )
-    parser.add_argument("--brief", action="store_true", help="only the fastest peer, and no torch.compile")
+    parser.add_argument("--brief", action="store_true", help="only the fastest peer")
     parser.add_argument("--json", type=Path, help="where to write the results")
     options = parser.parse_args()
-    known = [*CONV3D, "regime", "layers", *(["serving"] if options.device == "cuda" else [])]
-    options.sets = options.sets or (known[2:] if options.device == "cuda" else ["quick", "layers"])
+    known = [*CONV3D, "regime", "layers", "serving" if options.device == "cuda" else "scaling"]
+    options.sets = options.sets or (known[2:] if options.device == "cuda" else ["quick", "scaling"])
     if unknown := set(options.sets) - set(known):
         parser.error(f"there is no set {unknown.pop()!r} on {options.device}")
 

@@ -2,11 +2,12 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 
 CALLS = 9
+CPU_ROUNDS = 9
 REST_SECONDS = 0.15  # the card is limited by its power
 FLUSH_BYTES = 256 << 20
 
@@ -34,6 +35,15 @@ def seconds(call: Callable[[], object], device: str, flush: bool = True) -> floa
         after.record()
     torch.cuda.synchronize()
     return float(statistics.median(before.elapsed_time(after) for before, after in events)) / 1e3
+
+
+def rates(work: float, calls: Mapping[str, Callable[[], object]], device: str) -> dict[str, float]:
+    """Work a second, for each call. A shared CPU's speed drifts, so there the calls take turns."""
+    rounds: list[dict[str, float]] = []
+    start = time.perf_counter()
+    while not rounds or (device == "cpu" and len(rounds) < CPU_ROUNDS and time.perf_counter() - start < 2):
+        rounds.append({name: work / seconds(call, device) for name, call in calls.items()})
+    return {name: statistics.median(each[name] for each in rounds) for name in calls}
 
 
 def graph_seconds(call: Callable[[], object]) -> float:
