@@ -163,6 +163,13 @@ convstep_status cs_check_channels(const char *name, int64_t channels) {
 }
 
 cs_volume cs_volume_of(const convstep_tensor *view) {
-  return (cs_volume){view->data,         cs_stride(view, 0), cs_stride(view, 1),
-                     cs_stride(view, 2), cs_stride(view, 3), cs_stride(view, 4)};
+  /* Kernels take null for absent, but a plan may be asked for before a tensor is allocated. */
+  static _Alignas(16) uint16_t stand_in;
+  void *data = !cs_is_given(view) ? NULL : view->data ? view->data : &stand_in;
+  return (cs_volume){data,
+                     cs_stride(view, 0),
+                     cs_stride(view, 1),
+                     cs_stride(view, 2),
+                     cs_stride(view, 3),
+                     cs_stride(view, 4)};
 }

@@ -227,6 +227,28 @@ Test(arguments, host_memory_on_cuda_is_refused_or_works) {
   trial_free(&t);
 }
 
+Test(arguments, a_plan_holds_once_the_tensors_are_allocated) {
+  EACH_KERNEL(k, CONVSTEP_CONV3D)
+    for (uint64_t i = 0, random = 1; i < 300 && !k->is_variant; i++) {
+      int64_t in[] = {1, 16 * draw(&random, 4, 16), draw(&random, 1, 4), draw(&random, 224, 480),
+                      8 * draw(&random, 28, 60)};
+      const int64_t out[] = {1, 16 * draw(&random, 4, 16), in[2], in[3], in[4]};
+      convstep_conv3d_args a = {
+          sizeof a, .x = convstep_dense(NULL, CONVSTEP_BF16, 5, in),
+          .weight = convstep_dense(NULL, CONVSTEP_BF16, 5, (int64_t[]){out[1], in[1], 3, 3, 3}),
+          .y = convstep_dense(NULL, CONVSTEP_BF16, 5, out), .math = (convstep_math)(i % 2)};
+      in[2] = 2;
+      a.cache = a.cache_out = convstep_dense(NULL, CONVSTEP_BF16, 5, in);
+      convstep_plan before = {sizeof before}, after = {sizeof after};
+      must(convstep_conv3d_plan(k->context, &a, &before));
+      _Alignas(16) char place;
+      a.x.data = a.cache.data = a.weight.data = a.y.data = a.cache_out.data = &place;
+      must(convstep_conv3d_plan(k->context, &a, &after));
+      cr_assert_str_eq(before.kernel, after.kernel);
+      cr_assert_eq(before.workspace_bytes, after.workspace_bytes, "%s", after.kernel);
+    }
+}
+
 /* Asked before anything is allocated, for layers far larger than this machine could run. */
 Test(arguments, workspace_stays_within_the_packed_weights_and_64_mb) {
   const int64_t layers[][6] = {{1, 96, 96, 4, 720, 1280},
