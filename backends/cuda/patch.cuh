@@ -81,12 +81,6 @@ struct Gathered {
   CS_DEVICE Quad group(int g) const { return join_halves(elements + g * kGroup, false); }
 };
 
-// A warp's pixels share cache lines, so one channel a lane brings most of the next chunk into L2.
-CS_DEVICE void prefetch_next_chunk(const uint16_t *pixel, int64_t stride, int channels, int lane) {
-  if (pixel && CS_CHUNK + lane < channels)
-    prefetch_to_l2(pixel + (CS_CHUNK + lane) * stride);
-}
-
 // The frame of cache_out that a tile writes from its patches of stream frame `t`, or a negative number.
 // Several output frames read that frame, and the first of them has the duty.
 CS_DEVICE int carry_frame(const cs_conv3d &p, const Origin &origin, int t) {

@@ -5,7 +5,7 @@
 
 namespace convstep {
 
-constexpr int kTurningWarps = 2, kGatheringWarps = 3;
+constexpr int kTurningWarps = 2, kGatheringWarps = CS_GATHERING_WARPS;
 
 // One warp, which also keeps the agenda filled. A slot holds the three taps of one filter row. In a cluster
 // the blocks take turns to fetch for both.
@@ -52,7 +52,9 @@ template <class Tile> struct Box {
   static constexpr CS_DEVICE int bytes(bool planar) {
     return (planar ? kPlanarPixels : kPixels) * kPixelBytes;
   }
-  static constexpr CS_DEVICE int second(bool planar) { return (bytes(planar) + 511) / 512 * 512; }
+  static constexpr CS_DEVICE int second(bool planar) {
+    return (bytes(planar) + CS_SLOT_ALIGNMENT - 1) & -CS_SLOT_ALIGNMENT;
+  }
 
   static CS_DEVICE bool is_planar(const Params &p, cs_frame frame) {
     return Tile::kTakesPlanar && p.source_layouts[Tile::kPairs ? CS_X : frame.source] == CS_PLANAR;
@@ -74,6 +76,12 @@ template <class Tile> CS_DEVICE int carry_of(const Params &p, Origin origin, con
   origin.frame += pass.output;
   const bool has_turn = split_off(chunk, p.schedule.channel_tiles) * Tile::kChannels == origin.channel;
   return has_turn ? carry_frame(p.conv, origin, t) : -1;
+}
+
+// A warp's pixels share cache lines, so one channel a lane brings most of the next chunk into L2.
+CS_DEVICE void prefetch_next_chunk(const uint16_t *pixel, int64_t stride, int channels, int lane) {
+  if (pixel && CS_CHUNK + lane < channels)
+    prefetch_to_l2(pixel + (CS_CHUNK + lane) * stride);
 }
 
 // Whether cache_out lies like the boxes of a source, and is written from them rather than from patches.

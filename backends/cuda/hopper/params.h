@@ -21,6 +21,7 @@
   TILE(192, 8, 32)                                                                                           \
   TILE(160, 8, 32)                                                                                           \
   TILE(112, 16, 24)                                                                                          \
+  TILE(112, 8, 32)                                                                                           \
   TILE(96, 16, 32)                                                                                           \
   TILE(80, 16, 32)                                                                                           \
   TILE(48, 16, 32)                                                                                           \
@@ -31,6 +32,8 @@
 
 enum {
   CS_MATH_WARPS = 8,
+  CS_GATHERING_WARPS = 3,
+  CS_SLOT_ALIGNMENT = 512,
   CS_BARRIER_BYTES = 1024,
   CS_MAX_RING_DEPTH = 8,
   CS_WORK_BYTES = 32,
@@ -51,8 +54,8 @@ typedef struct cs_tile {
    * it takes, so pixels go second wherever the channels make whole 64s. A patch then lies column by
    * column, since the 8-pixel groups of one operand must be evenly spaced. */
   bool weights_first;
-  /* The part of one of the two warpgroups. */
-  int group_channels, group_rows, group_columns;
+  /* The part of one of the two warpgroups, which has 8 rows. */
+  int group_channels, group_columns;
   /* A warp sends its outputs off in pieces, through a few buffers of its own. */
   int piece_channels, piece_rows, piece_columns, pieces, piece_bytes, buffers;
 } cs_tile;
@@ -74,7 +77,6 @@ CS_CONSTEXPR cs_tile cs_make_tile(int channels, int rows, int columns, bool pair
                         pairs,
                         weights_first,
                         group_channels,
-                        8,
                         group_columns,
                         piece_channels,
                         piece_rows,

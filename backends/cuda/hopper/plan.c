@@ -47,19 +47,20 @@ static int patch_pixels(const cs_hopper_params *k, cs_tile tile) {
 
 /* Every ring gets the two slots without which it could not run ahead. The rest goes round by need. */
 static bool place_rings(const cs_device *device, cs_tile tile, cs_hopper_params *k) {
-  enum { SLOT_ALIGNMENT = 512 };
   /* An odd number of pixels to a column puts a row's pixels in different banks. */
   k->line_pixels = tile.weights_first ? tile.rows + 2 + writes_across_columns(k) : tile.columns + 2;
   const int box_bytes = cs_box_pixels(tile, writes_across_columns(k)) * CS_BOX_CHANNELS * 2;
-  const int box = k->loader == CS_LOAD_BOXES ? (int)cs_round_up(box_bytes, SLOT_ALIGNMENT) : 0;
+  const int box = k->loader == CS_LOAD_BOXES ? (int)cs_round_up(box_bytes, CS_SLOT_ALIGNMENT) : 0;
   k->agenda =
       (cs_ring){CS_BARRIER_BYTES - CS_MAX_RING_DEPTH * CS_WORK_BYTES, CS_WORK_BYTES, CS_MAX_RING_DEPTH};
   k->weights = (cs_ring){0, 3 * tile.channels * CS_CHUNK_BYTES, 2};
   k->patches =
-      (cs_ring){0, (int)cs_round_up((int64_t)patch_pixels(k, tile) * CS_CHUNK_BYTES, SLOT_ALIGNMENT), 2};
+      (cs_ring){0, (int)cs_round_up((int64_t)patch_pixels(k, tile) * CS_CHUNK_BYTES, CS_SLOT_ALIGNMENT), 2};
   k->boxes = (cs_ring){0, box * (tile.pairs ? 2 : 1), 2};
   const int first = CS_BARRIER_BYTES + CS_MATH_WARPS * tile.buffers * tile.piece_bytes;
-  int room = device->shared_bytes - first -
+  /* A thin tile reads a few pixels past the end of a patch, and drops their products. */
+  const int overrun = tile.channels == CS_THIN_CHANNELS ? 8 * CS_CHUNK_BYTES : 0;
+  int room = device->shared_bytes - first - overrun -
              2 * (k->weights.slot_bytes + k->patches.slot_bytes + k->boxes.slot_bytes);
   if (room < 0)
     return false;
@@ -86,7 +87,7 @@ static bool place_rings(const cs_device *device, cs_tile tile, cs_hopper_params 
 /* ---- The cost model, in cycles of one SM ---- */
 
 static const double BYTES_PER_CYCLE = 128; /* of shared memory */
-static const double GATHER_ROUND = 1500;   /* 96 threads load a pixel each */
+static const double GATHER_ROUND = 1500;   /* each gathering thread loads a pixel */
 static const double HANDOVER = 7000;       /* parking a tile and resuming another */
 static const double OUT_OF_STEP = 1.04;    /* a factor: gangs find less of their halos in L2 */
 
@@ -108,7 +109,8 @@ static double step_cycles(const cs_hopper_params *k, cs_tile tile, bool combines
     return fmax(cycles, PLANAR_PAIR_IN_L2 + PLANAR_PAIR_IN_DRAM / k->schedule.band.value);
   if (k->loader != CS_LOAD_GATHER)
     return cycles;
-  return fmax(cycles, GATHER_ROUND * (double)cs_ceil_div((int64_t)(tile.rows + 2) * (tile.columns + 2), 96));
+  return fmax(cycles, GATHER_ROUND * (double)cs_ceil_div((int64_t)(tile.rows + 2) * (tile.columns + 2),
+                                                         CS_GATHERING_WARPS * 32L));
 }
 
 static double epilogue_cycles(const cs_hopper_params *k, cs_tile tile) {
