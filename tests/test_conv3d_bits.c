@@ -1,4 +1,5 @@
 /* What must not change a bit of conv3d's results, and what must not reach them. */
+#include <fenv.h>
 #include <math.h>
 #include <string.h>
 
@@ -91,7 +92,7 @@ Test(conv3d_bits, any_cut_of_a_clip_and_of_a_batch) {
   trial_free(&clip);
 }
 
-Test(conv3d_bits, any_number_of_threads) {
+Test(conv3d_bits, any_number_of_threads_in_any_rounding_mode) {
   for (convstep_math math = CONVSTEP_MATH_EXACT; math <= CONVSTEP_MATH_FAST; math++) {
     trial t = conv3d_trial(&(conv3d_case){1, 48, 72, 2, 21, 50, .math = math});
     sample windows = expect(&t), team, alone;
@@ -99,8 +100,11 @@ Test(conv3d_bits, any_number_of_threads) {
       if (k->backend != CONVSTEP_BACKEND_CPU)
         continue;
       const kernel single = {k->name, k->backend, false, open_context(k->backend, k->name, 1)};
-      cr_assert(sample_on(k, &t, &windows, &team, "team") &&
-                sample_on(&single, &t, &windows, &alone, "alone"));
+      cr_assert(sample_on(k, &t, &windows, &team, "team"));
+      cr_assert_eq(fesetround(FE_UPWARD), 0);
+      cr_assert(sample_on(&single, &t, &windows, &alone, "alone"));
+      cr_expect_eq(fegetround(), FE_UPWARD);
+      cr_assert_eq(fesetround(FE_TONEAREST), 0);
       cr_expect(same_bits(&team, &alone), "threads change bits on %s", k->name);
       sample_free(&team);
       sample_free(&alone);

@@ -1,5 +1,6 @@
 /* Fast math on data that is hard for it. */
 #include <math.h>
+#include <string.h>
 
 #include "element.h"
 #include "kernels.h"
@@ -61,6 +62,30 @@ Test(fast_math, hard_data) {
     }
     sample_free(&want);
     trial_free(&t);
+  }
+}
+
+/* So that the other tests do see the transforms. The second layer takes several products for each point. */
+Test(fast_math, is_used_on_the_cpu) {
+  const conv3d_case layers[] = {{1, CHANNELS, CHANNELS, FRAMES, SIDE, SIDE}, {1, 1290, 64, 1, 12, 24}};
+  for (int i = 0; i < CS_COUNT(layers); i++) {
+    conv3d_case c = layers[i];
+    trial exact = conv3d_trial(&c);
+    c.math = CONVSTEP_MATH_FAST;
+    trial fast = conv3d_trial(&c);
+    sample want = expect(&exact), a, b;
+    EACH_KERNEL(k, CONVSTEP_CONV3D) {
+      if (k->backend != CONVSTEP_BACKEND_CPU)
+        continue;
+      cr_assert(sample_on(k, &fast, &want, &a, "fast") && sample_on(k, &exact, &want, &b, "exact"));
+      cr_expect(is_acceptable(compare(&a, &want), &fast, &want), "layer %d on %s", i, k->name);
+      cr_expect_eq(same_bits(&a, &b), strcmp(k->name, "amx") == 0, "layer %d on %s", i, k->name);
+      sample_free(&a);
+      sample_free(&b);
+    }
+    sample_free(&want);
+    trial_free(&exact);
+    trial_free(&fast);
   }
 }
 

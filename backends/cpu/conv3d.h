@@ -60,6 +60,13 @@ static inline const cs_microkernel *cs_microkernel_of(const cs_kernel *kernel) {
   return detail->microkernel ? detail->microkernel : detail->lanes->fma;
 }
 
+/* AMX multiplies faster than the transformed frames can be moved. */
+static inline bool cs_may_transform(const cs_microkernel *micro, convstep_math math) {
+  return math == CONVSTEP_MATH_FAST && micro->macs_per_cycle <= 64;
+}
+
+static inline int cs_points(bool winograd) { return winograd ? CS_WINOGRAD_POINTS : CS_DIRECT_POINTS; }
+
 static inline int cs_block_channels(const cs_microkernel *micro) {
   return CS_BLOCK_WORDS * micro->word_channels;
 }

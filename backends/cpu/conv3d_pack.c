@@ -14,10 +14,8 @@ typedef struct {
   uint32_t *packed;
 } pack_job;
 
-static int points_of(bool winograd) { return winograd ? CS_WINOGRAD_POINTS : CS_DIRECT_POINTS; }
-
 size_t cs_cpu_weight_bytes(const cs_microkernel *micro, const cs_weight *weight, bool winograd) {
-  return (size_t)(cs_round_up(weight->out_channels, micro->channels) * 3 * points_of(winograd) *
+  return (size_t)(cs_round_up(weight->out_channels, micro->channels) * 3 * cs_points(winograd) *
                   cs_ceil_div(weight->in_channels, cs_block_channels(micro)) * CS_BLOCK_WORDS * 4);
 }
 
@@ -67,7 +65,7 @@ static void make_words(const pack_job *job, const uint16_t *taps, void *words) {
 static void pack_block(const void *argument, int64_t item, int worker) {
   const pack_job *job = argument;
   const int64_t width = job->micro->channels, step_words = CS_BLOCK_WORDS * width,
-                points = points_of(job->winograd);
+                points = cs_points(job->winograd);
   const int64_t first = item / job->blocks * SIDE, block = item % job->blocks;
   const int64_t point_words = job->winograd ? 3 * job->blocks * step_words : step_words;
   uint16_t taps[SIDE][TAPS * MAX_DEPTH];
@@ -104,7 +102,7 @@ void cs_cpu_pack_weights(const convstep_context *context, const cs_kernel *kerne
 size_t cs_cpu_packed_bytes(const cs_kernel *kernel, const cs_weight *weight) {
   const cs_microkernel *micro = cs_microkernel_of(kernel);
   return cs_cpu_weight_bytes(micro, weight, false) +
-         (weight->math == CONVSTEP_MATH_FAST ? cs_cpu_weight_bytes(micro, weight, true) : 0);
+         (cs_may_transform(micro, weight->math) ? cs_cpu_weight_bytes(micro, weight, true) : 0);
 }
 
 convstep_status cs_cpu_pack(const convstep_context *context, const cs_kernel *kernel, const cs_weight *weight,
@@ -113,7 +111,7 @@ convstep_status cs_cpu_pack(const convstep_context *context, const cs_kernel *ke
   const size_t direct_bytes = cs_cpu_weight_bytes(cs_microkernel_of(kernel), weight, false);
   const int workers = cs_workers_for(context, cycles_per_byte * (double)direct_bytes);
   cs_cpu_pack_weights(context, kernel, weight, false, workers, buffer);
-  if (weight->math == CONVSTEP_MATH_FAST)
+  if (cs_may_transform(cs_microkernel_of(kernel), weight->math))
     cs_cpu_pack_weights(context, kernel, weight, true, workers, (char *)buffer + direct_bytes);
   return CONVSTEP_OK;
 }

@@ -5,9 +5,6 @@
 
 enum { MAX_ROWS = 16, MAX_COLUMNS = 128, MAX_PANEL_GROUPS = 64 };
 
-/* AMX multiplies faster than the transformed frames can be moved. */
-enum { FASTEST_WORTH_SAVING = 64 };
-
 static cs_conv3d_job describe(const convstep_context *context, const cs_kernel *kernel, const cs_conv3d *p,
                               const cs_plan *plan) {
   const cs_processor *processor = context->state;
@@ -38,7 +35,7 @@ static int64_t count_items(const cs_conv3d_job *job) {
 static double item_cycles(const cs_processor *processor, const cs_conv3d_job *job) {
   const double frames = (double)job->p->size.frame, outputs = (double)job->item_panels * job->micro->channels;
   const double inputs = (double)job->blocks * cs_block_channels(job->micro);
-  const int points = job->winograd ? CS_WINOGRAD_POINTS : CS_DIRECT_POINTS;
+  const int points = cs_points(job->winograd);
   const int run = job->winograd ? job->cells : job->line - 2, runs = job->winograd ? 1 : job->rows;
   /* What is left of a run may keep too few sums going to hide the multiplier's latency. */
   const int left = run % job->micro->pixels;
@@ -112,7 +109,7 @@ const char *cs_cpu_plan_conv3d(const convstep_context *context, const cs_kernel 
   const double direct = search(context, kernel, p, false, plan);
   cs_plan fast;
   /* Winograd must pay on the frame itself, so that the number of threads changes no bit. */
-  if (p->math == CONVSTEP_MATH_FAST && cs_microkernel_of(kernel)->macs_per_cycle <= FASTEST_WORTH_SAVING) {
+  if (cs_may_transform(cs_microkernel_of(kernel), p->math)) {
     convstep_context alone = *context;
     alone.threads = 1;
     if (search(&alone, kernel, p, true, &fast) < 0.9 * search(&alone, kernel, p, false, &fast))

@@ -7,7 +7,8 @@ typedef struct {
 } window;
 
 static void expect(cs_prefetcher *prefetcher, const cs_volume *v, window w) {
-  if (!v->data || w.channels <= 0 || (v->channel != 1 && v->column != 1))
+  if (!v->data || w.channels <= 0 || prefetcher->count == CS_MAX_REGIONS ||
+      (v->channel != 1 && v->column != 1))
     return;
   const char *first = (const char *)cs_at(v, w.at.batch, w.channel, w.at.frame, w.at.row, w.at.column);
   cs_region r = v->channel == 1

@@ -6,12 +6,7 @@
 #include "conv3d.h"
 #include "element.h"
 
-enum {
-  MAX_LINE = 160,
-  MAX_PANEL = 32,
-  MAX_STEPS = CS_MAX_BLOCKS_AT_ONCE * CS_DIRECT_POINTS,
-  CACHE_LINE_WORDS = 16
-};
+enum { MAX_LINE = 160, MAX_PANEL = 32, MAX_STEPS = CS_MAX_BLOCKS_AT_ONCE * CS_DIRECT_POINTS };
 
 typedef struct {
   const cs_conv3d_job *job;
@@ -23,7 +18,7 @@ typedef struct {
 } tile;
 
 /* An odd number of cache lines, so that equal places in successive parts fall into different sets. */
-static int64_t staggered(int64_t words) { return words | CACHE_LINE_WORDS; }
+static int64_t staggered(int64_t words) { return words | CS_BLOCK_WORDS; }
 
 static int64_t sum_words(const cs_conv3d_job *job) {
   return (int64_t)job->rows * job->line * job->micro->channels;

@@ -1,4 +1,5 @@
 /* The backend's one parallel loop. */
+#include <fenv.h>
 #include <omp.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -30,13 +31,18 @@ typedef struct {
   _Alignas(CS_CACHE_LINE) _Atomic int64_t taken;
 } share;
 
+/* In the default floating-point mode: a caller may have set flush-to-zero, on its own thread alone. */
 static void work(const batch *b, share *shares, int worker) {
+  fenv_t own_mode;
+  (void)fegetenv(&own_mode);
+  (void)fesetenv(FE_DFL_ENV);
   for (int i = 0; i < b->workers; i++) {
     const int owner = (worker + i) % b->workers;
     const int64_t first = b->items * owner / b->workers, count = b->items * (owner + 1) / b->workers - first;
     for (int64_t next = 0; shares[owner].taken < count && (next = shares[owner].taken++) < count;)
       b->task(b->job, first + next, worker);
   }
+  (void)fesetenv(&own_mode);
 }
 
 /* The team always has its full size: libgomp ends the threads that a smaller one leaves out, and would have
@@ -63,7 +69,7 @@ void cs_run_tasks(const convstep_context *context, int workers, int64_t items, c
     /* libgomp would wait for the parent's team, which a child lacks. A new thread gets a new team. */
     (void)pthread_join(leader, NULL);
   } else {
-    for (int64_t item = 0; item < items; item++)
-      task(job, item, 0);
+    b.workers = 1;
+    work(&b, &(share){0}, 0);
   }
 }
