@@ -24,7 +24,7 @@ string(CONCAT how_to_get_cuda
   "to its nvcc. For a build that runs on the CPU alone, pass -DCONVSTEP_CUDA=OFF to CMake, or put "
   "CONVSTEP_CUDA=OFF in the environment of ./dev or pip.")
 
-if(DEFINED ENV{CONVSTEP_CUDA})
+if(NOT "$ENV{CONVSTEP_CUDA}" STREQUAL "")
   # Cached, because a build may run CMake again from an environment that lacks it.
   set(CONVSTEP_CUDA $ENV{CONVSTEP_CUDA} CACHE BOOL "Build the CUDA backend" FORCE)
 elseif(NOT DEFINED CONVSTEP_CUDA)

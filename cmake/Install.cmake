@@ -10,6 +10,7 @@ install(FILES ${PROJECT_BINARY_DIR}/convstep-config-version.cmake DESTINATION ${
 
 set(private_libraries ${convstep_dependencies})
 list(TRANSFORM private_libraries PREPEND -l REGEX "^[^/]")
+list(TRANSFORM private_libraries REPLACE "^(/.*)/lib([^/]*)\\.so$" "-L\\1 -l\\2")
 list(JOIN private_libraries " " private_libraries)
 file(RELATIVE_PATH to_includes ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
 file(CONFIGURE OUTPUT convstep.pc @ONLY CONTENT [[

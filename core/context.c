@@ -28,15 +28,21 @@ static convstep_status backend_from_environment(convstep_backend *backend) {
 
 static convstep_status open_backend(convstep_context *context, convstep_backend backend) {
   context->backend = backends[backend];
+  if (backend != CONVSTEP_BACKEND_CUDA)
+    context->device = 0;
   return context->backend->open(context);
 }
 
+/* A missing GPU is no failure here, so the thread keeps its earlier message. */
 static convstep_status open_best_backend(convstep_context *context) {
+  char earlier[CS_MESSAGE_BYTES];
+  (void)snprintf(earlier, sizeof earlier, "%s", convstep_last_error());
   const convstep_status status = open_backend(context, CONVSTEP_BACKEND_CUDA);
   if (status != CONVSTEP_ERROR_UNAVAILABLE || context->device != 0)
     return status;
   if (context->verbose)
     (void)fprintf(stderr, "convstep: using the CPU: %s\n", convstep_last_error());
+  (void)cs_fail(CONVSTEP_OK, "%s", earlier);
   return open_backend(context, CONVSTEP_BACKEND_CPU);
 }
 
@@ -65,7 +71,7 @@ convstep_status convstep_context_create(const convstep_context_options *options,
   *made = (convstep_context){.device = wanted.device,
                              .threads = wanted.threads,
                              .trust_pointers = wanted.trust_pointers,
-                             .verbose = verbose && *verbose && strcmp(verbose, "0") != 0,
+                             .verbose = verbose && strcmp(verbose, "1") == 0,
                              .forced_variant = -1};
   convstep_status status =
       wanted.backend == CONVSTEP_BACKEND_AUTO ? open_best_backend(made) : open_backend(made, wanted.backend);

@@ -23,8 +23,8 @@ static convstep_status check_options(const convstep_conv1d_args *a) {
   if (cs_is_given(&a->accepted_tokens) && a->window != CONVSTEP_WINDOW_FIRST)
     return cs_fail(CONVSTEP_ERROR_ARGUMENT, "accepted_tokens needs window = CONVSTEP_WINDOW_FIRST");
   if ((cs_is_given(&a->read_choice) || cs_is_given(&a->write_choice)) && a->slots.rank != 2)
-    return cs_fail(CONVSTEP_ERROR_SHAPE, "slots has rank %d, expected (B, n) to choose a row's slots from",
-                   a->slots.rank);
+    return cs_fail(CONVSTEP_ERROR_SHAPE, "slots %s, expected (B, n) to choose a row's slots from",
+                   cs_is_given(&a->slots) ? "is no table" : "is missing");
   return CONVSTEP_OK;
 }
 

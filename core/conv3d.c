@@ -151,18 +151,18 @@ convstep_status convstep_conv3d_step(const convstep_context *context, const conv
 }
 
 typedef struct {
-  convstep_pack_args args;
+  convstep_conv3d_pack_args args;
   cs_operand operand;
   packed_record record;
   const cs_kernel *kernel;
 } pack_call;
 
 /* The kernel that takes a weight takes every input with it, so one pixel is enough to find it. */
-static convstep_status prepare_pack(const convstep_context *context, const convstep_pack_args *args,
+static convstep_status prepare_pack(const convstep_context *context, const convstep_conv3d_pack_args *args,
                                     pack_call *c) {
   cs_weight *weight = &c->record.weight;
   CS_TRY(cs_check_pointer("context", context));
-  CS_TRY(cs_read_struct("args", args, CS_SIZE_THROUGH(convstep_pack_args, buffer_bytes), &c->args,
+  CS_TRY(cs_read_struct("args", args, CS_SIZE_THROUGH(convstep_conv3d_pack_args, buffer_bytes), &c->args,
                         sizeof c->args));
   CS_TRY(cs_check_option("math", (int)c->args.math, 2, "convstep_math"));
   c->operand = (cs_operand){"weight", &c->args.weight, CS_INPUT};
@@ -183,8 +183,8 @@ static convstep_status prepare_pack(const convstep_context *context, const convs
   return CONVSTEP_OK;
 }
 
-convstep_status convstep_conv3d_pack_size(const convstep_context *context, const convstep_pack_args *args,
-                                          size_t *bytes) {
+convstep_status convstep_conv3d_pack_size(const convstep_context *context,
+                                          const convstep_conv3d_pack_args *args, size_t *bytes) {
   pack_call c = {0};
   CS_TRY(cs_check_pointer("bytes", bytes));
   CS_TRY(prepare_pack(context, args, &c));
@@ -192,7 +192,7 @@ convstep_status convstep_conv3d_pack_size(const convstep_context *context, const
   return CONVSTEP_OK;
 }
 
-convstep_status convstep_conv3d_pack(const convstep_context *context, const convstep_pack_args *args,
+convstep_status convstep_conv3d_pack(const convstep_context *context, const convstep_conv3d_pack_args *args,
                                      convstep_packed_weight *packed) {
   pack_call c = {.record.seal = SEAL};
   char *buffer = NULL;

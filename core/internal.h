@@ -94,6 +94,8 @@ struct convstep_context {
   void *state; /* the backend's own, from malloc */
 };
 
+enum { CS_MESSAGE_BYTES = 512 };
+
 /* Sets this thread's message and returns `status`. */
 convstep_status cs_fail(convstep_status status, const char *format, ...)
     __attribute__((format(printf, 2, 3)));

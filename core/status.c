@@ -3,7 +3,7 @@
 
 #include "internal.h"
 
-static _Thread_local char message[512];
+static _Thread_local char message[CS_MESSAGE_BYTES];
 
 convstep_status cs_fail(convstep_status status, const char *format, ...) {
   va_list arguments;

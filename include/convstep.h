@@ -5,7 +5,8 @@
  *    A refused call has written nothing.
  *  - The caller owns all memory. No pointer is kept past the end of a call's work.
  *  - A struct that starts with `struct_size` may grow. Zero it, set `struct_size` to its sizeof and
- *    fill in what you need: a zero field is always the default.
+ *    fill in what you need: a zero field is always the default. An older library refuses an input
+ *    field that it does not know, unless that is zero, and leaves such an output field as it was.
  *  - On CUDA a step only queues work on its stream. It neither allocates nor synchronises, so it can
  *    be captured in a graph. On the CPU the work is done when the call returns.
  *  - A context never changes after its creation, and any number of threads may use it at once.
@@ -60,7 +61,8 @@ typedef enum convstep_dtype {
 } convstep_dtype;
 
 /* A view of the caller's memory, which must belong to the context's backend and be aligned to one
- * element. Strides count elements; an input's may be zero, and any may be negative.
+ * element. Strides count elements, and any may be negative. An input's may be zero, which broadcasts:
+ * they have no default, so start from convstep_dense().
  * An all-zero view stands for an optional tensor that is left out. */
 typedef struct convstep_tensor {
   void *data;
@@ -94,7 +96,7 @@ typedef struct convstep_context convstep_context;
 typedef struct convstep_context_options {
   size_t struct_size;
   convstep_backend backend;
-  int32_t device;      /* the CUDA device's index */
+  int32_t device;      /* the CUDA device's index; other backends ignore it */
   int32_t threads;     /* the most CPU threads a step uses; 0: the cores that this process may use */
   bool trust_pointers; /* skip asking CUDA, on every step, whether the device can reach each tensor */
   const char *kernel;  /* a name from convstep_kernel_at(): run that kernel or fail; null: choose */
@@ -155,7 +157,7 @@ CONVSTEP_API convstep_status convstep_synchronize(const convstep_context *contex
 typedef struct convstep_plan {
   size_t struct_size;
   size_t workspace_bytes;
-  const char *kernel; /* lives as long as the library */
+  const char *kernel; /* lives as long as the library; "none" if there is nothing to compute */
 } convstep_plan;
 
 /* ---- conv3d cache step ------------------------------------------------------------------------
@@ -175,7 +177,7 @@ typedef enum convstep_fill {
 
 typedef enum convstep_math {
   CONVSTEP_MATH_EXACT = 0, /* the same bits for any layout, batch and cut of the stream into chunks */
-  CONVSTEP_MATH_FAST = 1   /* permits fewer multiplies, at an error of up to 5e-3 */
+  CONVSTEP_MATH_FAST = 1   /* permits fewer multiplies, at an error of 5e-3 on normal data, 1e-2 on hard */
 } convstep_math;
 
 /* A step's workspace never exceeds the packed weights' size plus this. */
@@ -189,7 +191,7 @@ typedef struct convstep_packed_weight {
 
 typedef struct convstep_conv3d_args {
   size_t struct_size;
-  convstep_tensor x;         /* (B, Cin, Tc, H, W), bf16 or fp16 */
+  convstep_tensor x;         /* (B, Cin, Tc, H, W), bf16 or fp16; Tc is at least 1 */
   convstep_tensor cache;     /* (B, Cin, 0 to 2, H, W), the frames before x, oldest first; optional */
   convstep_tensor weight;    /* (Cout, Cin, 3, 3, 3); left out if packed_weight is given */
   convstep_tensor bias;      /* (Cout), x's type or fp32; optional */
@@ -214,21 +216,21 @@ CONVSTEP_API convstep_status convstep_conv3d_step(const convstep_context *contex
                                                   const convstep_conv3d_args *args);
 
 /* Packing once saves each step that work. The result is a snapshot, and serves inputs of every shape.
- * Weights packed for fast math serve exact math too. */
-typedef struct convstep_pack_args {
+ * Weights packed for fast math serve both kinds; with the others, a step is always exact. */
+typedef struct convstep_conv3d_pack_args {
   size_t struct_size;
   convstep_tensor weight;
   convstep_math math;
   void *stream;
   void *buffer; /* any alignment; must stay unchanged while steps use the packed weight */
   size_t buffer_bytes;
-} convstep_pack_args;
+} convstep_conv3d_pack_args;
 
 CONVSTEP_API convstep_status convstep_conv3d_pack_size(const convstep_context *context,
-                                                       const convstep_pack_args *args, size_t *bytes);
+                                                       const convstep_conv3d_pack_args *args, size_t *bytes);
 
 CONVSTEP_API convstep_status convstep_conv3d_pack(const convstep_context *context,
-                                                  const convstep_pack_args *args,
+                                                  const convstep_conv3d_pack_args *args,
                                                   convstep_packed_weight *packed);
 
 /* ---- conv1d decode step -----------------------------------------------------------------------

@@ -185,7 +185,7 @@ static PyObject *kernel_at(PyObject *module, PyObject *const *arguments, Py_ssiz
 static PyObject *pack(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
   reader r = {arguments, arguments + count};
   const convstep_context *context = take_context(&r);
-  convstep_pack_args a = {.struct_size = sizeof a};
+  convstep_conv3d_pack_args a = {.struct_size = sizeof a};
   convstep_packed_weight packed;
   a.stream = take_stream(&r);
   a.weight = take_operand(&r, "weight");

@@ -92,7 +92,7 @@ static void spoil_conv1d(const staged *s, const trial *original) {
   REFUSED(conv1d, a->slots.dtype = CONVSTEP_F32, DTYPE, "slots is fp32, expected int32");
   REFUSED(conv1d, a->state_out.dtype = CONVSTEP_F16, DTYPE, "state_out is fp16, expected bf16");
   REFUSED(conv1d, a->slots.shape[0] = 3, SHAPE, "slots has shape (3), expected (B) = (4)");
-  REFUSED(conv1d, a->read_choice = a->slots, SHAPE, "slots has rank 1");
+  REFUSED(conv1d, a->read_choice = a->slots, SHAPE, "slots is no table");
   REFUSED(conv1d, a->state.shape[2] = 2, SHAPE, "state has 2 columns, expected at least W - 1 = 3");
   REFUSED(conv1d, a->weight.shape[1] = 5, SHAPE, "weight has W = 5");
   REFUSED(conv1d, a->bias.shape[0] = 15, SHAPE, "bias has shape (15)");
@@ -146,7 +146,7 @@ Test(arguments, no_tensor_goes_unchecked) {
 
 static void spoil_packing(const staged *s, const trial *original) {
   convstep_packed_weight packed;
-  convstep_pack_args a = {sizeof a, s->args.conv3d.weight, .buffer = s->args.conv3d.workspace};
+  convstep_conv3d_pack_args a = {sizeof a, s->args.conv3d.weight, .buffer = s->args.conv3d.workspace};
   must(convstep_conv3d_pack_size(s->context, &a, &a.buffer_bytes));
   a.buffer_bytes--;
   cr_expect_eq(convstep_conv3d_pack(s->context, &a, &packed), CONVSTEP_ERROR_WORKSPACE);
@@ -267,7 +267,8 @@ Test(arguments, workspace_stays_within_the_packed_weights_and_64_mb) {
       size_t packed = 0;
       must(convstep_conv3d_plan(k->context, &a, &plan));
       must(convstep_conv3d_pack_size(
-          k->context, &(convstep_pack_args){sizeof(convstep_pack_args), a.weight, a.math}, &packed));
+          k->context, &(convstep_conv3d_pack_args){sizeof(convstep_conv3d_pack_args), a.weight, a.math},
+          &packed));
       cr_expect_leq(plan.workspace_bytes, packed + CONVSTEP_MAX_SCRATCH_BYTES, "layer %d on %s", i / 2,
                     k->name);
     }

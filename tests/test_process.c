@@ -43,6 +43,13 @@ Test(context, auto_prefers_cuda_unless_the_environment_says_otherwise) {
   cr_expect(strstr(convstep_last_error(), "CONVSTEP_BACKEND is 'gpu'"));
 }
 
+Test(context, falling_back_to_the_cpu_keeps_the_last_message) {
+  setenv("CUDA_VISIBLE_DEVICES", "", 1);
+  cr_expect_eq(create((convstep_context_options){.threads = -1}), CONVSTEP_ERROR_ARGUMENT);
+  cr_expect_eq(create((convstep_context_options){0}), CONVSTEP_OK);
+  cr_expect(strstr(convstep_last_error(), "threads is -1"));
+}
+
 Test(context, what_is_absent_is_an_error) {
   setenv("CUDA_VISIBLE_DEVICES", "", 1);
   setenv("CONVSTEP_MAX_ISA", "BASELINE", 1);

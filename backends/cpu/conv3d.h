@@ -71,6 +71,8 @@ static inline int cs_block_channels(const cs_microkernel *micro) {
   return CS_BLOCK_WORDS * micro->word_channels;
 }
 
+#define CS_PACKING_CYCLES 0.5 /* for a packed byte */
+
 size_t cs_cpu_weight_bytes(const cs_microkernel *micro, const cs_weight *weight, bool winograd);
 
 void cs_cpu_pack_weights(const convstep_context *context, const cs_kernel *kernel, const cs_weight *weight,

@@ -107,9 +107,8 @@ size_t cs_cpu_packed_bytes(const cs_kernel *kernel, const cs_weight *weight) {
 
 convstep_status cs_cpu_pack(const convstep_context *context, const cs_kernel *kernel, const cs_weight *weight,
                             void *buffer, void *stream) {
-  const double cycles_per_byte = 0.5;
   const size_t direct_bytes = cs_cpu_weight_bytes(cs_microkernel_of(kernel), weight, false);
-  const int workers = cs_workers_for(context, cycles_per_byte * (double)direct_bytes);
+  const int workers = cs_workers_for(context, CS_PACKING_CYCLES * (double)direct_bytes);
   cs_cpu_pack_weights(context, kernel, weight, false, workers, buffer);
   if (cs_may_transform(cs_microkernel_of(kernel), weight->math))
     cs_cpu_pack_weights(context, kernel, weight, true, workers, (char *)buffer + direct_bytes);

@@ -66,13 +66,13 @@ static void consider(const convstep_context *context, const cs_kernel *kernel, c
   if (candidate.workers == 0)
     return;
   /* Threads never run in step, so the last item is partly waited for even when the count divides. */
-  const double cycles =
-      each * ((double)cs_ceil_div(items, candidate.workers) + (candidate.workers > 1 ? 0.25 : 0));
+  const double rounds = (double)cs_ceil_div(items, candidate.workers) + (candidate.workers > 1 ? 0.25 : 0);
+  const size_t packed_bytes = p->weight.format ? 0 : cs_cpu_weight_bytes(job.micro, &p->weight, job.winograd);
+  const double cycles = each * rounds + CS_PACKING_CYCLES * (double)packed_bytes / candidate.workers;
   if (cycles < *least) {
     *least = cycles;
     *plan = candidate;
-    plan->workspace_bytes = (size_t)(candidate.workers * scratch_bytes) +
-                            (p->weight.format ? 0 : cs_cpu_weight_bytes(job.micro, &p->weight, job.winograd));
+    plan->workspace_bytes = (size_t)(candidate.workers * scratch_bytes) + packed_bytes;
   }
 }
 

@@ -2,6 +2,7 @@
 #include <getopt.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <strings.h>
 
 #include "request.h"
@@ -27,10 +28,13 @@ static const char USAGE[] =
 
 /* `words` ends with null. */
 static int choose(const char *option, const char *word, const char *const *words) {
-  for (int i = 0; words[i]; i++)
+  char choices[128] = "";
+  for (int i = 0, length = 0; words[i]; i++) {
     if (strcasecmp(word, words[i]) == 0)
       return i;
-  fail("%s cannot be '%s': see `convstep --help`", option, word);
+    length += snprintf(choices + length, sizeof choices - (size_t)length, "%s%s", i ? ", " : "", words[i]);
+  }
+  fail("%s cannot be '%s': expected one of %s", option, word, choices);
 }
 
 #define CHOOSE(option, word, ...) choose(option, word, (const char *const[]){__VA_ARGS__, NULL})
@@ -43,17 +47,19 @@ static int number(const char *option, const char *text) {
   return (int)value;
 }
 
-/* Returns the seed. */
-static uint64_t read_options(int count, char **arguments, request *r) {
-  static const struct option options[] = {
-      {"backend", 1, NULL, 'b'}, {"kernel", 1, NULL, 'k'},   {"threads", 1, NULL, 't'},
-      {"dtype", 1, NULL, 'd'},   {"seed", 1, NULL, 's'},     {"json", 0, NULL, 'j'},
-      {"layout", 1, NULL, 'l'},  {"variants", 0, NULL, 'v'}, {"math", 1, NULL, 'm'},
-      {"packed", 0, NULL, 'w'},  {"padding", 1, NULL, 'p'},  {"residual", 0, NULL, 'r'},
-      {"help", 0, NULL, 'h'},    {"version", 0, NULL, 'V'},  {0}};
+static const struct option options[] = {
+    {"backend", 1, NULL, 'b'}, {"kernel", 1, NULL, 'k'},   {"threads", 1, NULL, 't'},
+    {"dtype", 1, NULL, 'd'},   {"seed", 1, NULL, 's'},     {"json", 0, NULL, 'j'},
+    {"layout", 1, NULL, 'l'},  {"variants", 0, NULL, 'v'}, {"math", 1, NULL, 'm'},
+    {"packed", 0, NULL, 'w'},  {"padding", 1, NULL, 'p'},  {"residual", 0, NULL, 'r'},
+    {"help", 0, NULL, 'h'},    {"version", 0, NULL, 'V'},  {0}};
+
+/* Returns the seed, and marks each of the options that is given. */
+static uint64_t read_options(int count, char **arguments, request *r, bool *given) {
   conv3d_case *c = &r->options;
   int seed = 0;
-  for (int option; (option = getopt_long(count, arguments, "h", options, NULL)) != -1;)
+  for (int option, index = 0; (option = getopt_long(count, arguments, "h", options, &index)) != -1;
+       given[index] = true)
     switch (option) {
     case 'b': r->backend = CHOOSE("--backend", optarg, "auto", "cuda", "cpu", "reference"); break;
     case 'k': r->kernel = optarg; break;
@@ -120,12 +126,17 @@ static void read_shapes(char **words, uint64_t seed, bool benchmarks, request *r
 int main(int count, char **arguments) {
   static request r;
   int (*const commands[])(const request *) = {run_info, run_demo, run_check, run_bench};
-  const uint64_t seed = read_options(count, arguments, &r);
+  const char *const options_taken[] = {"bktjv", "bkt", NULL, NULL}; /* null: all */
+  bool given[CS_COUNT(options)] = {0};
+  const uint64_t seed = read_options(count, arguments, &r, given);
   if (optind == count) {
     (void)fputs(USAGE, stderr);
     return 2;
   }
   const int command = CHOOSE("the command", arguments[optind], "info", "demo", "check", "bench");
+  for (int i = 0; options_taken[command] && options[i].name; i++)
+    if (given[i] && !strchr(options_taken[command], options[i].val))
+      fail("%s has no use for --%s", arguments[optind], options[i].name);
   if (commands[command] == run_check || commands[command] == run_bench)
     read_shapes(arguments + optind + 1, seed, commands[command] == run_bench, &r);
   else if (optind + 1 < count)

@@ -43,7 +43,7 @@ convstep_status run_step(const convstep_context *context, convstep_operation ope
 
 static void pack_weight(staged *s) {
   convstep_conv3d_args *a = &s->args.conv3d;
-  convstep_pack_args pack = {.struct_size = sizeof pack, .weight = a->weight, .math = a->math};
+  convstep_conv3d_pack_args pack = {.struct_size = sizeof pack, .weight = a->weight, .math = a->math};
   must(convstep_conv3d_pack_size(s->context, &pack, &pack.buffer_bytes));
   must(convstep_alloc(s->context, pack.buffer_bytes, &s->packed_buffer));
   pack.buffer = s->packed_buffer;

@@ -4,6 +4,7 @@ import re
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from . import _native
 from ._runtime import choose, expect_tensor, forced, is_traced, is_unrounded, place
@@ -45,7 +46,7 @@ def causal_conv1d_decode_step(
 
     Args:
         x: (B, D).
-        state: (B, D, W - 1), oldest first.
+        state: (B, D, W - 1), oldest first. Of more columns, the last W - 1 are the history.
         weight: (D, W), with W from 2 to 4.
         bias: (D).
     """
@@ -72,6 +73,7 @@ def _update(
         _native.conv1d(context, stream, x, conv_state, weight, bias, y, conv_state, silu, slots, ring)
     except (TypeError, ValueError) as error:
         raise renamed(error, ring_positions="cache_seqlens") from None
+    increment_version(conv_state)  # so that autograd refuses a saved copy that this has overwritten
     return y
 
 

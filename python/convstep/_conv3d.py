@@ -22,8 +22,8 @@ _records: dict[int, bytes] = {}
 class PackedWeight:
     """A snapshot of a conv3d weight, laid out for its device's kernels. Made by `pack_weight`."""
 
-    buffer: Tensor
-    out_channels: int
+    _buffer: Tensor
+    _out_channels: int
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a PackedWeight cannot be copied or saved: keep the weight, and pack it again")
@@ -37,11 +37,14 @@ def pack_weight(weight: Tensor, *, math: str = "exact") -> PackedWeight:
     """Packs a (Cout, Cin, 3, 3, 3) weight once, to save each step that work.
 
     Later changes to `weight` are not seen. Steps can use fast math only if it was asked for here too.
+    Call it outside compiled code.
     """
     expect_tensor("weight", weight, 5, "(Cout, Cin, 3, 3, 3)")
-    is_traced(weight)
     buffer, record = _native.pack(
-        *place(weight), weight, choose("math", math, MATH), partial(_bytes_on, weight.device)
+        *place(weight, "weight"),
+        weight.detach(),
+        choose("math", math, MATH),
+        partial(_bytes_on, weight.device),
     )
     _records[buffer.data_ptr()] = record
     weakref.finalize(buffer, _records.pop, buffer.data_ptr())
@@ -66,7 +69,9 @@ def _step(
     return_cache: bool,
 ) -> tuple[Tensor, Tensor]:
     """If `packed_channels` is not 0, `weight` is a packed buffer for that many output channels."""
-    record = _records[weight.data_ptr()] if packed_channels else None
+    record = _records.get(weight.data_ptr()) if packed_channels else None
+    if packed_channels and not record:
+        raise ValueError("weight was packed, and has since been copied, moved or loaded: pack it again")
     y, cache_out = _outputs(x, packed_channels or weight.shape[0], return_cache)
     _native.conv3d(
         *place(x),
@@ -150,7 +155,7 @@ def causal_conv3d_cache_step(
     step = _op if is_traced(x, cache, weight, bias, residual) else _step
     expect_tensor("x", x, 5, "(B, Cin, Tc, H, W)")
     if isinstance(weight, PackedWeight):
-        values, packed_channels = weight.buffer, weight.out_channels
+        values, packed_channels = weight._buffer, weight._out_channels
     else:
         expect_tensor("weight", weight, 5, "(Cout, Cin, 3, 3, 3)")
         values, packed_channels = weight, 0

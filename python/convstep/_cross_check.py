@@ -31,7 +31,7 @@ class KernelResult:
     backend: str
     kernel: str
     skipped: str | None = None
-    """Why the kernel did not run."""
+    """Why the kernel did not run. Then `ok` is true, and the other fields mean nothing."""
     error: float = math.nan
     """|got - want| / |want| over y; NaN if either holds a NaN."""
     worst: float = math.nan

@@ -29,7 +29,7 @@ forced: ContextVar[Forced | None] = ContextVar("convstep.forced", default=None)
 """Set by cross_check. The reference backend leaves y unrounded."""
 
 
-def place(x: Tensor) -> tuple["_native.Context", int]:
+def place(x: Tensor, name: str = "x") -> tuple["_native.Context", int]:
     """The context and the stream for work on the device of `x`."""
     choice = forced.get()
     if x.is_cuda:
@@ -38,7 +38,7 @@ def place(x: Tensor) -> tuple["_native.Context", int]:
             index
         )
     if not x.is_cpu:
-        raise ValueError(f"x is on {x.device}, expected a CUDA device or the CPU")
+        raise ValueError(f"{name} is on {x.device}, expected a CUDA device or the CPU")
     backend, kernel = choice or (CPU, None)
     return open_context(backend, 0, torch.get_num_threads(), kernel), 0
 

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from . import _native
 from ._conv1d import ACTIVATIONS, KEEPS_LAYOUT, renamed
@@ -57,6 +58,7 @@ def _update(
             read_choice="initial_state_idx",
             write_choice="block_idx_last_scheduled_token",
         ) from None
+    increment_version((y, conv_state))
 
 
 _op = torch.library.custom_op(
@@ -100,7 +102,7 @@ def causal_conv1d_update(
         block_idx_last_scheduled_token: (B) int32, the column of `conv_state_indices` whose slot is written.
         initial_state_idx: (B) int32, the column whose slot is read.
     """
-    update = _op if is_traced(x, conv_state, weight, bias) else _update
+    update = _op if is_traced(x, conv_state, weight, bias, out) else _update
     expect_tensor("conv_state", conv_state, 3, "(slots, D, L)")
     silu = choose("activation", activation, _ACTIVATIONS)
     if is_unrounded():

@@ -88,6 +88,26 @@ def test_parameters_work_but_a_gradient_is_refused(device, op, data):
                 op(*arguments)
 
 
+@pytest.mark.parametrize(("name", "written"), [("update", 1), ("vllm", 0), ("vllm", 1)])
+def test_autograd_notices_a_write_in_place(device, name, written):
+    op, data = OPERATIONS[name]
+    arguments = data(device, 3)
+    product = arguments[written] * torch.ones(1, device=device, requires_grad=True)
+    op(*arguments)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.sum().backward()
+
+
+def test_a_packed_weight_takes_a_parameter_and_refuses_to_be_moved():
+    x, cache, weight, bias = conv3d_data("cpu")
+    packed = convstep.pack_weight(torch.nn.Parameter(weight))
+    step = convstep.causal_conv3d_cache_step
+    assert_same(step(x, cache, packed, bias), step(x, cache, weight, bias))
+    packed._buffer.share_memory_()
+    with pytest.raises(ValueError, match="pack it again"):
+        step(x, cache, packed, bias)
+
+
 @each_operation
 def test_cross_check(device, op, data):
     arguments = data(device, 3)

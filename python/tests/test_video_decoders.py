@@ -154,7 +154,7 @@ def test_gradients_fp32_and_subclasses_stay_stock():
         assert torch.equal(decode(vae, latents), want)
     assert len(warnings) == 1
     assert error(decode(vae.bfloat16(), latents), want) < 2e-2
-    with torch.enable_grad():
+    with torch.enable_grad(), pytest.warns(UserWarning, match="no_grad"):
         decode(vae, latents[:1, :, :1]).sum().backward()
     assert vae.decoder.conv_in.weight.grad.any()
 

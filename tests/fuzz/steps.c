@@ -150,7 +150,7 @@ static void *buffer_for(choices *c, size_t *bytes, void **allocation) {
 
 static convstep_status pack(choices *c, const convstep_context *context, convstep_conv3d_args *a,
                             convstep_packed_weight *packed, void **allocation) {
-  convstep_pack_args args = {sizeof args, a->weight, (convstep_math)number(c, 0, 1)};
+  convstep_conv3d_pack_args args = {sizeof args, a->weight, (convstep_math)number(c, 0, 1)};
   CS_TRY(convstep_conv3d_pack_size(context, &args, &args.buffer_bytes));
   if (!admit(&args.weight))
     return CONVSTEP_OK;

@@ -10,14 +10,18 @@ from .report import PatchReport
 __all__ = ["PatchReport", "patch", "unpatch"]
 
 
+def _expect_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}, expected a torch.nn.Module, such as pipe.vae")
+
+
 def patch(model: nn.Module, *, math: str = "exact") -> PatchReport:
     """Serves a transformers model's decode steps, or a diffusers VAE's decoder, with convstep.
 
     Patching a model again replaces its patch. `math` is passed to each conv3d step.
     """
     choose("math", math, MATH)
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}, expected a torch.nn.Module, such as pipe.vae")
+    _expect_module(model)
     report = video_decoders.patch(model, math) or language_models.patch(model)
     if report is None:
         supported = ", ".join([*language_models.FAMILIES.values(), *video_decoders.FAMILIES])
@@ -29,5 +33,6 @@ def patch(model: nn.Module, *, math: str = "exact") -> PatchReport:
 
 def unpatch(model: nn.Module) -> None:
     """Undoes `patch`. A model that is not patched is left as it is."""
+    _expect_module(model)
     video_decoders.unpatch(model)
     language_models.unpatch(model)

@@ -1,5 +1,6 @@
 """Replacing one instance's `forward`, beneath any offloading hook that wraps it."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,11 +15,16 @@ class Served:
     module: Any
     function: Callable[..., Any]
     math: str
-    warned: list[bool]
-    """Shared by a model's modules, which give one warning between them."""
+    warned: set[str]
+    """Shared by a model's modules, which give each warning once between them."""
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self.function(self, *arguments, **keywords)
+
+    def warn(self, message: str) -> None:
+        if message not in self.warned:
+            self.warned.add(message)
+            warnings.warn(message, stacklevel=2)
 
     def stock(self, *arguments: Any, **keywords: Any) -> Any:
         return type(self.module).forward(self.module, *arguments, **keywords)

@@ -116,7 +116,7 @@ def _clearing_on_failure(vae: Any, method: str, *arguments: Any, **keywords: Any
 
 
 def _patch(name: str, vae: Any, math: str, report: PatchReport) -> None:
-    warned: list[bool] = []
+    warned: set[str] = set()
     for path, module, parent in _children_first(f"{name}.decoder".lstrip("."), vae.decoder, vae):
         if choice := _choose(module, parent):
             forward, text = choice if _has_stock_forward(module) else (None, "it has a forward of its own")

@@ -4,7 +4,6 @@ A block never touches its children's weights, since an offloaded module has them
 called. It calls the child, and asks by keyword for the work to be fused into it.
 """
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,13 +34,10 @@ def _serves(self: Served, x: Tensor) -> bool:
     """Whether this call is ours, or stays on the stock path."""
     parameters = list(self.module.parameters())
     if torch.is_grad_enabled() and any(each.requires_grad for each in (x, *parameters)):
+        self.warn("convstep leaves a call that needs gradients on its stock path: use torch.no_grad()")
         return False
-    if any(each.dtype == torch.float32 for each in parameters[:1]) and not self.warned:
-        self.warned.append(True)
-        warnings.warn(
-            "convstep leaves an fp32 VAE on its stock path: load it with torch_dtype=torch.bfloat16",
-            stacklevel=2,
-        )
+    if any(each.dtype == torch.float32 for each in parameters[:1]):
+        self.warn("convstep leaves an fp32 VAE on its stock path: load it with torch_dtype=torch.bfloat16")
     if not (x.is_cuda or x.is_cpu) or x.dtype not in (torch.bfloat16, torch.float16):
         return False
     recast = torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type) != x.dtype
