@@ -40,9 +40,10 @@ static const struct {
     CASE(1, 48, 40, 2, 18, 40, .math = CONVSTEP_MATH_FAST),
     CASE(1, 48, 40, 3, 11, 27, .math = CONVSTEP_MATH_FAST, ALL_IN(CHANNELS_LAST), .with_residual = true,
          .packed = true),
-    CASE(1, 64, 32, 5, 9, 16, .math = CONVSTEP_MATH_FAST, .missing_frames = 2, .padding = REPLICATE),
-    CASE(1, 64, 32, 4, 9, 16, .math = CONVSTEP_MATH_FAST, .missing_frames = 1, .history = REPLICATE,
-         .residual_in_place = true),
+    CASE(1, 64, 32, 5, 9, 16, .math = CONVSTEP_MATH_FAST, .packed = true, .missing_frames = 2,
+         .padding = REPLICATE),
+    CASE(1, 64, 32, 4, 9, 16, .math = CONVSTEP_MATH_FAST, .packed = true, .missing_frames = 1,
+         .history = REPLICATE, .residual_in_place = true),
     /* More tiles than an H100 has SMs, so that blocks share tiles out and hand sums over. */
     CASE(1, 96, 136, 2, 112, 168, .with_residual = true),
     CASE(1, 112, 72, 3, 120, 200, ALL_IN(CHANNELS_LAST), .missing_frames = 2),

@@ -139,7 +139,8 @@ Test(conv3d_bits, a_nan_or_an_infinity_reaches_only_its_window) {
   enum { CHANNELS = 41, FRAMES = 6, HEIGHT = 10, WIDTH = 16, ROW = 4, COLUMN = 7, PIXELS = HEIGHT * WIDTH };
   for (int i = 0; i < 8; i++) {
     const int64_t frame = 2 + i / 4;
-    trial clean = conv3d_trial(&(conv3d_case){1, CHANNELS, 32, FRAMES, HEIGHT, WIDTH, .math = i % 2});
+    trial clean =
+        conv3d_trial(&(conv3d_case){1, CHANNELS, 32, FRAMES, HEIGHT, WIDTH, .math = i % 2, .packed = true});
     trial spoilt = trial_clone(&clean);
     cs_store(element_at(&spoilt.args.conv3d.x,
                         ((CHANNELS - 1L) * FRAMES + frame) * PIXELS + (int64_t)ROW * WIDTH + COLUMN),

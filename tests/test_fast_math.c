@@ -46,7 +46,7 @@ static double worst_pixel(const sample *got, const sample *want) {
 Test(fast_math, hard_data) {
   for (hard_kind kind = SMOOTH; kind < KINDS; kind++) {
     trial t = conv3d_trial(&(conv3d_case){1, CHANNELS, CHANNELS, FRAMES, SIDE, SIDE,
-                                          .math = CONVSTEP_MATH_FAST, .no_bias = true});
+                                          .math = CONVSTEP_MATH_FAST, .no_bias = true, .packed = true});
     harden_frames(&t.args.conv3d.cache, kind, 0);
     harden_frames(&t.args.conv3d.x, kind, 2);
     sample want = expect(&t), got, again;
@@ -65,9 +65,11 @@ Test(fast_math, hard_data) {
   }
 }
 
-/* So that the other tests do see the transforms. The second layer takes several products for each point. */
+/* So that the other tests do see the transforms. The last layer takes several products for each point. */
 Test(fast_math, is_used_on_the_cpu) {
-  const conv3d_case layers[] = {{1, CHANNELS, CHANNELS, FRAMES, SIDE, SIDE}, {1, 1290, 64, 1, 12, 24}};
+  const conv3d_case layers[] = {{1, CHANNELS, CHANNELS, FRAMES, SIDE, SIDE, .packed = true},
+                                {1, 64, 64, 2, 32, 48},
+                                {1, 1290, 64, 1, 12, 24, .packed = true}};
   for (int i = 0; i < CS_COUNT(layers); i++) {
     conv3d_case c = layers[i];
     trial exact = conv3d_trial(&c);

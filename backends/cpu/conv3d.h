@@ -71,7 +71,7 @@ static inline int cs_block_channels(const cs_microkernel *micro) {
   return CS_BLOCK_WORDS * micro->word_channels;
 }
 
-#define CS_PACKING_CYCLES 0.5 /* for a packed byte */
+#define CS_PACKING_CYCLES 6.0 /* for a packed byte, with the page faults of a fresh workspace */
 
 size_t cs_cpu_weight_bytes(const cs_microkernel *micro, const cs_weight *weight, bool winograd);
 
