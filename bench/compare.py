@@ -81,6 +81,13 @@ def torch_step(x: Tensor, cache: Tensor, weight: Tensor, bias: Tensor) -> tuple[
     return F.conv3d(stream, weight, bias, padding=(0, 1, 1)), stream[:, :, -2:].clone()
 
 
+def bare_conv3d(stream: Tensor, weight: Tensor) -> Tensor:
+    if stream.is_cuda:
+        return F.conv3d(stream, weight, padding=(0, 1, 1))
+    # By name, since PyTorch takes some fp32 shapes to a slower loop of its own.
+    return torch.mkldnn_convolution(stream, weight, None, (0, 1, 1), (1, 1, 1), (1, 1, 1), 1)
+
+
 def check_conv3d(
     result: tuple[Tensor, Tensor], x: Tensor, cache: Tensor, weight: Tensor, bias: Tensor
 ) -> None:
@@ -118,7 +125,7 @@ def conv3d_row(shape: Shape, device: str, last: bool, columns: str) -> Row:
         calls["packed"] = lambda: step(ours[0], ours[1], packed, bias)
     for call in calls.values():
         check_conv3d(call(), *ours)
-    calls["bare"] = lambda: F.conv3d(stream, bare_weight, padding=(0, 1, 1))
+    calls["bare"] = lambda: bare_conv3d(stream, bare_weight)
     if columns != "few":
         plain_peer, tuned_peer = (
             [each.to(peer_type) for each in tensors] for tensors in ((x, cache, weight, bias), tuned)
