@@ -44,7 +44,7 @@ Test(large, conv3d_strides) {
   check_in_place(conv3d_trial(&(conv3d_case){3, 16, 24, 2, 9, 16, .x = FAR, .cache_out = FAR}));
   check_in_place(conv3d_trial(&(conv3d_case){3, 16, 16, 2, 9, 15, .cache = FAR, .y = FAR}));
   check_in_place(conv3d_trial(&(conv3d_case){3, 64, 96, 2, 9, 16, .math = CONVSTEP_MATH_FAST, .x = FAR,
-                                             .residual = FAR, .residual_in_place = true}));
+                                             .residual = FAR, .with_residual = true}));
 }
 
 Test(large, conv1d_state) { check_in_place(conv1d_trial(&(conv1d_case){65537, 11008})); }

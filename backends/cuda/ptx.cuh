@@ -27,6 +27,7 @@ CS_DEVICE int fresh_lane_index() {
   return lane % kWarp;
 }
 
+// All that take part must come to the same call.
 template <int Id, int Threads> CS_DEVICE void sync_threads() {
   asm volatile("bar.sync %0, %1;" ::"n"(Id), "n"(Threads) : "memory");
 }

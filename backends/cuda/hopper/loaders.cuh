@@ -382,6 +382,7 @@ private:
                             frame != carry, thread_index());
         __syncwarp();
       }
+      sync_threads<1, Threads>(); // racecheck does not see lane 0's arrival stand for the whole warp
     }
     arrive_together(patches.empty());
     patches.advance();

@@ -70,8 +70,9 @@ struct Step {
   }
 };
 
-// All warps meet before each phase, and after the last.
-CS_DEVICE void meet() { sync_threads<1, kThreads>(); }
+// All warps meet before each phase, and after the last. Each role comes from its own code, which bar.sync and
+// __syncthreads() forbid.
+CS_DEVICE void meet() { asm volatile("barrier.sync 1, %0;" ::"n"(kThreads) : "memory"); }
 
 // As save_patch(), and quicker to a planar tensor.
 template <int Warps>
