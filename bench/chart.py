@@ -10,6 +10,7 @@ SERIES = {
     "torch": ("PyTorch's step", "#c9c9c9"),
     "bare": ("bare cuDNN", "#7f8c99"),
     "convstep": ("convstep, whole step", "#1668b8"),
+    "fast": ("with fast math", "#0b3a68"),
 }
 
 
@@ -23,9 +24,9 @@ def main() -> None:
 
     figure, axes = plt.subplots(figsize=(8, 3.2), layout="constrained")
     for place, (key, (label, colour)) in enumerate(SERIES.items()):
-        positions = [i + (place - 1) * 0.28 for i in range(len(rows))]
+        positions = [i + (place - 1.5) * 0.22 for i in range(len(rows))]
         axes.bar_label(
-            axes.bar(positions, [row[key] for row in rows], 0.26, label=label, color=colour),
+            axes.bar(positions, [row[key] for row in rows], 0.2, label=label, color=colour),
             fmt="%.0f",
             fontsize=8,
         )
