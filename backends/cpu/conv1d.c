@@ -41,7 +41,7 @@ convstep_status cs_cpu_run_conv1d(const convstep_context *context, const cs_kern
   /* A line that has just been read needs no second read to be written, so in place there is no gain. */
   const bool streams = p->state.data != p->state_out.data && p->x.data != p->y.data &&
                        16 * count_values(p) > (double)processor->last_cache_bytes;
-  const conv1d_job job = {p, ((const cs_cpu_kernel *)kernel->detail)->lanes, plan, streams};
+  const conv1d_job job = {p, cs_lanes_of(kernel), plan, streams};
   cs_run_tasks(context, plan->workers,
                cs_ceil_div(p->rows, plan->rows) * cs_ceil_div(p->channels, plan->channels), run_item, &job);
   return CONVSTEP_OK;

@@ -51,10 +51,6 @@ static inline cs_item cs_item_at(const cs_conv3d_job *job, int64_t index) {
                    (int)cs_min(job->item_panels, job->panels - first_panel)};
 }
 
-static inline const cs_lanes *cs_lanes_of(const cs_kernel *kernel) {
-  return ((const cs_cpu_kernel *)kernel->detail)->lanes;
-}
-
 static inline const cs_microkernel *cs_microkernel_of(const cs_kernel *kernel) {
   const cs_cpu_kernel *detail = kernel->detail;
   return detail->microkernel ? detail->microkernel : detail->lanes->fma;

@@ -99,6 +99,10 @@ typedef struct cs_cpu_kernel {
   const cs_microkernel *microkernel; /* null: the lanes' own */
 } cs_cpu_kernel;
 
+static inline const cs_lanes *cs_lanes_of(const cs_kernel *kernel) {
+  return ((const cs_cpu_kernel *)kernel->detail)->lanes;
+}
+
 #define CS_DECLARE_DRIVER(operation)                                                                         \
   const char *cs_cpu_plan_##operation(const convstep_context *context, const cs_kernel *kernel,              \
                                       const cs_problem *problem, cs_plan *plan);                             \

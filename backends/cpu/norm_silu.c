@@ -25,7 +25,7 @@ static void run_row(const void *argument, int64_t item, int worker) {
 convstep_status cs_cpu_run_norm_silu(const convstep_context *context, const cs_kernel *kernel,
                                      const cs_problem *problem, const cs_plan *plan) {
   const cs_norm *p = &problem->norm;
-  const norm_job job = {p, ((const cs_cpu_kernel *)kernel->detail)->lanes};
+  const norm_job job = {p, cs_lanes_of(kernel)};
   cs_run_tasks(context, plan->workers, p->size.batch * p->size.frame * p->size.row, run_row, &job);
   return CONVSTEP_OK;
 }
