@@ -28,6 +28,8 @@ __global__ __launch_bounds__(kThreads) void wgmma_loop() {
   float sums[kWidth / 2] = {};
   const Operand rows(shared_address(operands), 8);
   pin(sums);
+  // Unrolled, this loop takes minutes to compile.
+#pragma unroll 1
   for (int round = 0; round < kWgmmaRounds; round++) {
     begin_products();
     CS_UNROLL
