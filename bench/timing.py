@@ -27,7 +27,7 @@ def seconds(call: Callable[[], object], device: str, flush: bool = True) -> floa
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(CALLS)]
     torch.cuda.synchronize()
     time.sleep(REST_SECONDS)
-    torch.cuda._sleep(2_000_000)  # lets the host get ahead, so that its own time is not measured
+    torch.cuda._sleep(20_000_000)  # lets the host get ahead, so that its own time is not measured
     for before, after in events:
         scratch.zero_()
         before.record()
