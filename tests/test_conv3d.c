@@ -1,5 +1,6 @@
 /* conv3d against the reference: one table of cases, for every kernel. */
 #include <stdio.h>
+#include <string.h>
 
 #include "kernels.h"
 
@@ -44,6 +45,9 @@ static const struct {
          .padding = REPLICATE),
     CASE(1, 64, 32, 4, 9, 16, .math = CONVSTEP_MATH_FAST, .packed = true, .missing_frames = 1,
          .history = REPLICATE, .residual_in_place = true),
+    /* A residual that lies otherwise than y, and so comes in pieces of another shape. */
+    CASE(1, 8, 72, 2, 9, 40, .math = CONVSTEP_MATH_FAST, .with_residual = true, .residual = CHANNELS_LAST),
+    CASE(1, 8, 72, 2, 9, 40, .math = CONVSTEP_MATH_FAST, .with_residual = true, .y = CHANNELS_LAST),
     /* More tiles than an H100 has SMs, so that blocks share tiles out and hand sums over. */
     CASE(1, 96, 136, 2, 112, 168, .with_residual = true),
     CASE(1, 112, 72, 3, 120, 200, ALL_IN(CHANNELS_LAST), .missing_frames = 2),
@@ -96,6 +100,23 @@ Test(conv3d, one_size_above_65535) {
   check((conv3d_case){65537, 1, 2, 1, 1, 1}, "batch");
   check((conv3d_case){1, 1, 17, 1, 65537, 1}, "height");
   check((conv3d_case){1, 1, 2, 1, 1, 65544}, "width");
+}
+
+/* A Hopper tile's name ends in its columns, and the copy engine serves planar tensors on multiples of 8. */
+Test(conv3d, planar_tensors_keep_the_copy_engine, .init = skip_without_cuda) {
+  convstep_context *context = open_context(CONVSTEP_BACKEND_CUDA, NULL, 0);
+  void *const nowhere = (void *)4096;
+  for (int64_t width = 8; width <= 400; width += 8) {
+    const convstep_tensor clip = convstep_dense(nowhere, CONVSTEP_BF16, 5, (int64_t[]){1, 128, 2, 90, width});
+    const convstep_tensor weight = convstep_dense(nowhere, CONVSTEP_BF16, 5, (int64_t[]){128, 128, 3, 3, 3});
+    const step_args args = {
+        .conv3d = {sizeof(convstep_conv3d_args), .x = clip, .cache = clip, .weight = weight, .y = clip}};
+    convstep_plan plan;
+    must(plan_step(context, CONVSTEP_CONV3D, &args, &plan));
+    cr_expect(!strstr(plan.kernel, "hopper:") || strtol(strrchr(plan.kernel, 'x') + 1, NULL, 10) % 8 == 0,
+              "width %d runs on %s", (int)width, plan.kernel);
+  }
+  convstep_context_destroy(context);
 }
 
 static layout any_layout(uint64_t *random, layout usual) {

@@ -141,7 +141,7 @@ CS_DEVICE void wait_for_earlier_kernels() {
 // Where byte `offset` of a dense array of RowBytes-wide rows lies under the hardware's swizzle for that
 // width, which spreads a column of 16-byte pieces over all banks. Other widths need and get none.
 template <int RowBytes> CS_DEVICE uint32_t swizzled(uint32_t offset) {
-  constexpr uint32_t kMask = RowBytes == 64 ? 0x30 : RowBytes == 32 ? 0x10 : 0;
+  constexpr uint32_t kMask = RowBytes == 128 ? 0x70 : RowBytes == 64 ? 0x30 : RowBytes == 32 ? 0x10 : 0;
   return offset ^ (offset >> 3 & kMask);
 }
 

@@ -43,6 +43,7 @@ template <class Tile> CS_DEVICE void stream_weights(const Params &p, Shared shar
 // Sixteen channels of a patch as they lie in a source. Planar: [row][channel][column], with margins.
 // Channels-last: 32 bytes a pixel, in the patch's order. For a pair of frames a slot holds two.
 template <class Tile> struct Box {
+  static constexpr int kMargin = cs_box_margin(Tile::kShape);
   static constexpr int kLineBytes = cs_box_columns(Tile::kShape) * 2,
                        kRowBytes = CS_BOX_CHANNELS * kLineBytes;
   static constexpr int kPixelBytes = CS_BOX_CHANNELS * 2;
@@ -56,6 +57,16 @@ template <class Tile> struct Box {
     return (bytes(planar) + CS_SLOT_ALIGNMENT - 1) & -CS_SLOT_ALIGNMENT;
   }
 
+  // In a planar box's first row, with columns counted from the tile's own.
+  static CS_DEVICE uint32_t offset_of(int channel, int column) {
+    return swizzled<kLineBytes>(channel * kLineBytes + (kMargin + column) * 2);
+  }
+
+  // A swizzle is its own inverse.
+  static CS_DEVICE uint32_t further_right(uint32_t offset, int columns) {
+    return swizzled<kLineBytes>(swizzled<kLineBytes>(offset) + columns * 2);
+  }
+
   static CS_DEVICE bool is_planar(const Params &p, cs_frame frame) {
     return Tile::kTakesPlanar && p.source_layouts[Tile::kPairs ? CS_X : frame.source] == CS_PLANAR;
   }
@@ -63,7 +74,7 @@ template <class Tile> struct Box {
   static CS_DEVICE void fetch(const Params &p, uint32_t to, const Origin &o, cs_frame frame, bool planar,
                               int channel, Barrier done) {
     const Corner corner = planar
-                              ? Corner{o.column - CS_BOX_MARGIN, channel, o.row - 1, frame.index, o.batch}
+                              ? Corner{o.column - kMargin, channel, o.row - 1, frame.index, o.batch}
                               : Tile::channels_last(o.batch, channel, frame.index, o.row - 1, o.column - 1);
     load_box(to, p.source_maps[frame.source], corner, done);
   }
@@ -165,7 +176,7 @@ private:
       const bool inside = column < min(Tile::kColumns, static_cast<int>(p.conv.size.column) - at.column) &&
                           at.channel + channel < static_cast<int>(p.conv.in_channels);
       uint16_t *to = cs_at(&out, at.batch, at.channel + channel, at.frame, at.row, at.column + column);
-      uint32_t from = planar ? channel * Box::kLineBytes + (CS_BOX_MARGIN + column) * 2
+      uint32_t from = planar ? Box::offset_of(channel, column)
                              : (column + 1) * steps.column_step * Box::kPixelBytes + channel * 2;
 #pragma unroll 1
       for (int top = 0; inside && top < rows; top += kBatch) {
@@ -192,9 +203,9 @@ public:
   CS_DEVICE explicit Turner(int warp) : warp(warp) {
     const int line = lane_index() % 8, right = lane_index() / 8 % 2, row = lane_index() / 16;
     const Patch patch = Tile::patch(0, Patch::kRows + 1);
-    const int lines = row * Box::kRowBytes + (warp * kGroup + line) * Box::kLineBytes;
-    inner_from = lines + (CS_BOX_MARGIN + 8 * right) * 2;
-    halo_from = lines + (right ? CS_BOX_MARGIN + Tile::kColumns : CS_BOX_MARGIN - 1) * 2;
+    const int channel = warp * kGroup + line;
+    inner_from = row * Box::kRowBytes + Box::offset_of(channel, 8 * right);
+    halo_from = row * Box::kRowBytes + Box::offset_of(channel, right ? Tile::kColumns : -1);
     inner_to =
         (row * patch.row_step + (1 + 8 * right + line) * patch.column_step) * CS_CHUNK_BYTES + warp * 16;
     halo_to = (row * patch.row_step + right * (Patch::kColumns - 1) * patch.column_step) * CS_CHUNK_BYTES +
@@ -219,8 +230,7 @@ public:
         decltype(load(0)) values[kBatch];
         CS_UNROLL
         for (int i = 0; i < min(kBatch, kRowPairs - first); i++)
-          values[i] = read<Combines, true>(box + from + (first + i) * 2 * Box::kRowBytes + column * 2,
-                                           subtracts, load);
+          values[i] = read<Combines, true>(box + from + (first + i) * 2 * Box::kRowBytes, subtracts, load);
         CS_UNROLL
         for (int i = first; i < min(first + kBatch, kRowPairs); i++)
           store(swizzled<CS_CHUNK_BYTES>(patch + half * 32 + to +
@@ -230,11 +240,13 @@ public:
       }
     };
     CS_UNROLL
-    for (int column = 0; column < Tile::kColumns; column += 16)
+    for (int next = 0; next < Tile::kColumns; next += 16) {
+      const int column = min(next, Tile::kColumns - 16);
       each_row_pair(
-          inner_from, inner_to, min(column, Tile::kColumns - 16),
+          Box::further_right(inner_from, column), inner_to, column,
           [](uint32_t at) { return load_matrices<true>(at); },
           [](uint32_t at, const Quad &quad) { store_matrices<false>(at, quad); });
+    }
     each_row_pair(
         halo_from, halo_to, 0, [](uint32_t at) -> uint32_t { return load_shared_element(at); },
         [](uint32_t at, uint32_t element) { store_shared_element(at, static_cast<uint16_t>(element)); });

@@ -42,7 +42,6 @@ enum {
   CS_TRIPLE_PASSES = 7,
 
   CS_BOX_CHANNELS = CS_CHUNK / 2,
-  CS_BOX_MARGIN = 8,     /* columns: a box must start on a multiple of 16 bytes */
   CS_THIN_CHANNELS = 16, /* layers this thin, and only they, run on the tile of as many channels */
   CS_PARKED_WORDS = 192
 };
@@ -57,7 +56,7 @@ typedef struct cs_tile {
   /* The part of one of the two warpgroups, which has 8 rows. */
   int group_channels, group_columns;
   /* A warp sends its outputs off in pieces, through a few buffers of its own. */
-  int piece_channels, piece_rows, piece_columns, pieces, piece_bytes, buffers;
+  int pieces, piece_bytes, buffers;
 } cs_tile;
 
 CS_CONSTEXPR cs_tile cs_make_tile(int channels, int rows, int columns, bool pairs) {
@@ -66,25 +65,27 @@ CS_CONSTEXPR cs_tile cs_make_tile(int channels, int rows, int columns, bool pair
   const int group_columns = weights_first || rows == 16 ? columns : columns / 2;
   /* Where shared memory allows, the whole tile is staged, and no warp waits for its stores. */
   const int warp_bytes = channels == 128 && !pairs ? 8192 : 4096;
-  const int piece_channels = weights_first || channels % 32 ? 16 : 32, piece_rows = weights_first ? 8 : 2;
-  const int piece_columns = weights_first && warp_bytes == 4096 && columns == 32 ? 16 : group_columns;
-  const int pieces = weights_first ? columns / piece_columns : channels / piece_channels;
-  const int piece_bytes = piece_channels * piece_rows * ((piece_columns + 7) / 8 * 8) * 2;
+  const int part_bytes = group_channels * 8 * ((group_columns + 7) / 8 * 8) * 2 / 4; /* of one warp */
+  const int pieces = !weights_first  ? channels / (channels % 32 ? 16 : 32)
+                     : columns == 32 ? part_bytes / warp_bytes
+                                     : 1;
+  const int piece_bytes = part_bytes / pieces;
   const int room = warp_bytes > piece_bytes ? warp_bytes / piece_bytes : 1;
-  const cs_tile tile = {channels,
-                        rows,
-                        columns,
-                        pairs,
-                        weights_first,
-                        group_channels,
-                        group_columns,
-                        piece_channels,
-                        piece_rows,
-                        piece_columns,
-                        pieces,
-                        piece_bytes,
-                        room < pieces ? room : pieces};
+  const cs_tile tile = {channels,       rows,          columns, pairs,       weights_first,
+                        group_channels, group_columns, pieces,  piece_bytes, room < pieces ? room : pieces};
   return tile;
+}
+
+typedef struct cs_extent {
+  int channels, rows, columns;
+} cs_extent;
+
+/* The copy engine takes its time by the line, so a warp's 16 channels by 8 rows are cut between lines. */
+CS_CONSTEXPR cs_extent cs_piece_extent(cs_tile tile, bool planar) {
+  const cs_extent pixels_first = {tile.channels / tile.pieces, 2, tile.group_columns};
+  const cs_extent by_channels = {16 / tile.pieces, 8, tile.columns};
+  const cs_extent by_columns = {16, 8, tile.columns / tile.pieces};
+  return !tile.weights_first ? pixels_first : planar ? by_channels : by_columns;
 }
 
 /* Planar boxes and pieces need tiles that start on multiples of 16 bytes. */
@@ -97,9 +98,20 @@ typedef enum cs_loader {
   CS_LOAD_GATHER    /* it cannot describe a source: three warps load element by element */
 } cs_loader;
 
-/* A planar box's line has a margin on each side, and an odd number of 16-byte pieces, so that eight lines
- * share no bank. */
-CS_CONSTEXPR int cs_box_columns(cs_tile tile) { return (tile.columns + 2 * CS_BOX_MARGIN) | 8; }
+/* A planar box's lines have a margin on each side, since they must start on a multiple of 16 bytes. Whole
+ * sectors of 32 bytes come quicker, but would cost the two largest tiles their third slot of weights. */
+CS_CONSTEXPR bool cs_fetches_sectors(cs_tile tile) {
+  const bool is_largest = tile.pairs ? tile.channels == 128 : tile.channels == 96;
+  return tile.columns == 32 && !is_largest;
+}
+
+CS_CONSTEXPR int cs_box_margin(cs_tile tile) { return cs_fetches_sectors(tile) ? 16 : 8; }
+
+/* Eight lines must share no bank: they have 128 swizzled bytes, or an odd number of 16-byte pieces. */
+CS_CONSTEXPR int cs_box_columns(cs_tile tile) {
+  const int columns = tile.columns + 2 * cs_box_margin(tile);
+  return cs_fetches_sectors(tile) ? columns : columns | 8;
+}
 
 /* Direct tiles use channels-last boxes only beside planar ones, whose patches have a spare row. */
 CS_CONSTEXPR int cs_box_pixels(cs_tile tile, bool planar) {

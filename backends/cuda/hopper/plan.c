@@ -78,8 +78,9 @@ static bool place_rings(const cs_device *device, cs_tile tile, cs_hopper_params 
   if (k->loader == CS_LOAD_IN_PLACE)
     k->boxes.depth = k->patches.depth;
   k->weights.offset = first;
-  k->patches.offset = first + k->weights.depth * k->weights.slot_bytes;
-  k->boxes.offset = k->patches.offset + k->patches.depth * k->patches.slot_bytes;
+  /* Boxes come before patches, because their widest swizzle needs a multiple of 1024 bytes. */
+  k->boxes.offset = first + k->weights.depth * k->weights.slot_bytes;
+  k->patches.offset = k->boxes.offset + k->boxes.depth * k->boxes.slot_bytes;
   k->shared_bytes = device->shared_bytes - room;
   return true;
 }
@@ -89,6 +90,7 @@ static bool place_rings(const cs_device *device, cs_tile tile, cs_hopper_params 
 static const double BYTES_PER_CYCLE = 128; /* of shared memory */
 static const double GATHER_ROUND = 1500;   /* each gathering thread loads a pixel */
 static const double HANDOVER = 7000;       /* parking a tile and resuming another */
+static const double WHOLE_SECTORS = 0.7;   /* a factor: boxes that split no sector come quicker */
 static const double OUT_OF_STEP = 1.04;    /* a factor: gangs find less of their halos in L2 */
 
 /* Two planar boxes a step are bound by memory. Channel tiles that run together share DRAM's part. */
@@ -100,13 +102,14 @@ static double step_cycles(const cs_hopper_params *k, cs_tile tile, bool combines
   const double math = 18.0 * tile.channels * pixels / 128;
   const double operands = math / (width / 2.0) * (64 + width) * 32;
   const double patch = (double)patch_pixels(k, tile) * CS_CHUNK_BYTES;
-  const double boxes = k->boxes.slot_bytes * (tile.pairs && !combines ? 2.0 : 4.0);
+  const double box_cost = writes_across_columns(k) && cs_fetches_sectors(tile) ? WHOLE_SECTORS : 1;
+  const double boxes = box_cost * k->boxes.slot_bytes * (tile.pairs && !combines ? 2.0 : 4.0);
   const double traffic = operands + 3.0 * k->weights.slot_bytes + patch + boxes;
   const double memory = traffic / BYTES_PER_CYCLE;
   /* Below its limit shared memory still costs power, and with that clock speed. */
   const double cycles = fmax(math, memory) + 0.3 * memory;
   if (combines && writes_across_columns(k))
-    return fmax(cycles, PLANAR_PAIR_IN_L2 + PLANAR_PAIR_IN_DRAM / k->schedule.band.value);
+    return fmax(cycles, box_cost * PLANAR_PAIR_IN_L2 + PLANAR_PAIR_IN_DRAM / k->schedule.band.value);
   if (k->loader != CS_LOAD_GATHER)
     return cycles;
   return fmax(cycles, GATHER_ROUND * (double)cs_ceil_div((int64_t)(tile.rows + 2) * (tile.columns + 2),
@@ -225,6 +228,13 @@ static void plan_launch(const cs_device *device, int index, int first_frame, int
   plan->cycles = serves ? schedule(device, tile, first_frame, frames, k) : INFINITY;
 }
 
+static bool has_planar_tensor(const cs_hopper_params *k) {
+  const cs_conv3d *p = &k->conv;
+  return k->source_layouts[CS_CACHE] == CS_PLANAR || k->source_layouts[CS_X] == CS_PLANAR ||
+         cs_whole_layout_of(&p->y, p->out_channels, p->size) == CS_PLANAR ||
+         cs_whole_layout_of(&p->residual, p->out_channels, p->size) == CS_PLANAR;
+}
+
 /* `plan` arrives with what does not depend on the tile. */
 static void choose_launch(const cs_device *device, bool pairs, int forced, int first_frame, int frames,
                           cs_launch_plan *plan) {
@@ -235,7 +245,8 @@ static void choose_launch(const cs_device *device, bool pairs, int forced, int f
     if (variants[i].pairs != pairs)
       continue;
     plan_launch(device, i, first_frame, frames, plan);
-    if (plan->cycles < least) {
+    /* However well a tile fits the frame, that never makes up for losing the copy engine. */
+    if (plan->cycles < least && (cs_takes_planar(plan->tile) || !has_planar_tensor(&plan->params))) {
       least = plan->cycles;
       best = i;
     }

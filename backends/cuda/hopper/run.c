@@ -9,7 +9,7 @@ typedef struct {
   int box;
 } dimension;
 
-static bool encode(const cs_device *device, void *data, const dimension dimensions[MAP_RANK], bool swizzled,
+static bool encode(const cs_device *device, void *data, const dimension dimensions[MAP_RANK],
                    CUtensorMap *map) {
   cuuint64_t sizes[MAP_RANK], strides[MAP_RANK];
   cuuint32_t box[MAP_RANK], steps[MAP_RANK];
@@ -19,8 +19,9 @@ static bool encode(const cs_device *device, void *data, const dimension dimensio
     box[i] = (cuuint32_t)dimensions[i].box;
     steps[i] = 1;
   }
-  const unsigned row_bytes = swizzled ? box[0] * 2 : 0; /* as swizzled<>() in ptx.cuh */
-  const CUtensorMapSwizzle swizzle = row_bytes == 64   ? CU_TENSOR_MAP_SWIZZLE_64B
+  const unsigned row_bytes = box[0] * 2; /* as swizzled<>() in ptx.cuh */
+  const CUtensorMapSwizzle swizzle = row_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                                     : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                      : row_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                                        : CU_TENSOR_MAP_SWIZZLE_NONE;
   return device->encode_tensor_map(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, MAP_RANK, data, sizes, strides + 1,
@@ -33,7 +34,6 @@ static bool encode(const cs_device *device, void *data, const dimension dimensio
 typedef struct {
   int channels, rows, columns;
   const axis *order;
-  bool swizzled;
 } box_shape;
 
 static const axis BY_CHANNEL_ROW[] = {CHANNEL, ROW, COLUMN}, BY_CHANNEL_COLUMN[] = {CHANNEL, COLUMN, ROW};
@@ -48,7 +48,7 @@ static bool map_volume(const cs_device *device, const cs_volume *v, int64_t chan
                                [COLUMN] = {size.column, v->column, box.columns}};
   const dimension ordered[] = {by_axis[box.order[0]], by_axis[box.order[1]], by_axis[box.order[2]],
                                by_axis[FRAME], by_axis[BATCH]};
-  return encode(device, v->data, ordered, box.swizzled, map);
+  return encode(device, v->data, ordered, map);
 }
 
 /* See Box in loaders.cuh. */
@@ -56,11 +56,11 @@ static bool map_source(const cs_device *device, const cs_tile *tile, cs_hopper_p
   const cs_box size = cs_source_size(&k->conv, source);
   if (size.frame == 0 || k->loader == CS_LOAD_GATHER)
     return true;
-  box_shape box = {CS_BOX_CHANNELS, tile->rows + 2, cs_box_columns(*tile), BY_COLUMN_CHANNEL, false};
+  box_shape box = {CS_BOX_CHANNELS, tile->rows + 2, cs_box_columns(*tile), BY_COLUMN_CHANNEL};
   if (k->source_layouts[source] == CS_CHANNELS_LAST)
     box = (box_shape){k->loader == CS_LOAD_IN_PLACE ? CS_CHUNK : CS_BOX_CHANNELS,
                       tile->weights_first ? k->line_pixels : tile->rows + 2, tile->columns + 2,
-                      tile->weights_first ? BY_CHANNEL_ROW : BY_CHANNEL_COLUMN, true};
+                      tile->weights_first ? BY_CHANNEL_ROW : BY_CHANNEL_COLUMN};
   return map_volume(device, &k->conv.sources[source], k->conv.in_channels, size, box,
                     &k->source_maps[source]);
 }
@@ -70,8 +70,8 @@ static bool map_port(const cs_device *device, const cs_tile *tile, const cs_conv
                      const cs_volume *volume, cs_port *port) {
   const axis *planar = tile->weights_first ? BY_COLUMN_ROW : BY_COLUMN_CHANNEL;
   const axis *channels_last = tile->weights_first ? BY_CHANNEL_ROW : BY_CHANNEL_COLUMN;
-  const box_shape box = {tile->piece_channels, tile->piece_rows, tile->piece_columns,
-                         port->planar ? planar : channels_last, true};
+  const cs_extent piece = cs_piece_extent(*tile, port->planar);
+  const box_shape box = {piece.channels, piece.rows, piece.columns, port->planar ? planar : channels_last};
   return !port->mapped || map_volume(device, volume, p->out_channels, p->size, box, &port->map);
 }
 
@@ -85,7 +85,7 @@ static cudaError_t launch(cs_launch_plan *plan, const cs_filters *f, cs_queue qu
       {9, f->tap, 3},
       {k->schedule.chunks.value, f->chunk, 1},
       {tile->pairs ? CS_FAST_SETS : CS_DIRECT_SETS, f->set, 1}};
-  if (!encode(queue.device, f->data, filters, true, &k->weight_map) ||
+  if (!encode(queue.device, f->data, filters, &k->weight_map) ||
       !map_source(queue.device, tile, k, CS_CACHE) || !map_source(queue.device, tile, k, CS_X) ||
       !map_port(queue.device, tile, &k->conv, &k->conv.y, &k->y) ||
       !map_port(queue.device, tile, &k->conv, &k->conv.residual, &k->residual))
