@@ -53,7 +53,7 @@ typedef struct cs_product {
   const uint32_t *patch, *weights;
   const int32_t *offsets;
   int pixels, steps;
-  cs_prefetcher *prefetcher; /* which takes a step with each step of the sums held at once */
+  cs_prefetcher *prefetcher; /* which may take a step with each step of the sums held at once */
 } cs_product;
 
 /* The inner loop of conv3d. It neither allocates nor threads. */

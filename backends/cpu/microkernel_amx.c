@@ -1,4 +1,5 @@
-/* 32 pixels x 32 channels on AMX: tiles 0 to 3 hold sums, 4 and 5 pixels, and 6 and 7 weights. */
+/* 32 pixels x 32 channels on AMX: tiles 0 to 3 hold sums, 4 and 5 pixels, and 6 and 7 weights. It leaves
+ * the prefetcher alone: with all threads at work, that costs these short steps more than it saves. */
 #include <immintrin.h>
 
 #include "cpu.h"
@@ -55,7 +56,6 @@ static inline __attribute__((always_inline)) void multiply_tile(cs_product m, in
   for (int step = 0; step < m.steps; step++) {
     const uint32_t *weights = m.weights + (ptrdiff_t)step * STEP_WORDS;
     const uint32_t *pixels = m.patch + m.offsets[step] + first * CS_BLOCK_WORDS;
-    cs_prefetch_step(m.prefetcher);
     prefetch_operands(m, first, step);
     _tile_loadd(4, pixels, ROW_BYTES);
     _tile_loadd(6, weights, ROW_BYTES);
