@@ -97,6 +97,10 @@ void check_everywhere(trial t, bool exact, const char *label) {
   trial_free(&t);
 }
 
+convstep_tensor nowhere(int rank, const int64_t *shape) {
+  return convstep_dense((void *)4096, CONVSTEP_BF16, rank, shape);
+}
+
 void skip_unless_full(void) {
   if (!getenv("CONVSTEP_FULL_TESTS"))
     cr_skip_test("set CONVSTEP_FULL_TESTS=1, as ./dev test --full does");

@@ -33,6 +33,9 @@ void check_everywhere(trial t, bool exact, const char *label);
 /* Zeros of either sign count as equal. */
 bool same_bits(const sample *a, const sample *b);
 
+/* A dense bf16 tensor at an address that must never be touched. */
+convstep_tensor nowhere(int rank, const int64_t *shape);
+
 /* For the tests that take minutes or many gigabytes. */
 void skip_unless_full(void);
 

@@ -105,10 +105,9 @@ Test(conv3d, one_size_above_65535) {
 /* A Hopper tile's name ends in its columns, and the copy engine serves planar tensors on multiples of 8. */
 Test(conv3d, planar_tensors_keep_the_copy_engine, .init = skip_without_cuda) {
   convstep_context *context = open_context(CONVSTEP_BACKEND_CUDA, NULL, 0);
-  void *const nowhere = (void *)4096;
   for (int64_t width = 8; width <= 400; width += 8) {
-    const convstep_tensor clip = convstep_dense(nowhere, CONVSTEP_BF16, 5, (int64_t[]){1, 128, 2, 90, width});
-    const convstep_tensor weight = convstep_dense(nowhere, CONVSTEP_BF16, 5, (int64_t[]){128, 128, 3, 3, 3});
+    const convstep_tensor clip = nowhere(5, (int64_t[]){1, 128, 2, 90, width});
+    const convstep_tensor weight = nowhere(5, (int64_t[]){128, 128, 3, 3, 3});
     const step_args args = {
         .conv3d = {sizeof(convstep_conv3d_args), .x = clip, .cache = clip, .weight = weight, .y = clip}};
     convstep_plan plan;

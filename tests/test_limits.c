@@ -7,11 +7,6 @@
 
 enum { B, CIN, COUT, TC, H, W, SIZES };
 
-/* Dense tensors at an address that must never be touched. */
-static convstep_tensor nowhere(int rank, const int64_t *shape) {
-  return convstep_dense((void *)4096, CONVSTEP_BF16, rank, shape);
-}
-
 /* conv1d takes B, Cin and Tc as its rows, channels and tokens. */
 static step_args sized(convstep_operation operation, const int64_t n[SIZES], convstep_math math) {
   const convstep_tensor x = nowhere(5, (int64_t[]){n[B], n[CIN], n[TC], n[H], n[W]}),
