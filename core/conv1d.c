@@ -141,9 +141,9 @@ static convstep_status prepare(const convstep_context *context, const convstep_c
   CS_TRY(check_indices(a, &rows));
 
   c->problem = (cs_problem){.operation = CONVSTEP_CONV1D, .stream = a->stream, .conv1d = describe(a, rows)};
-  c->choice = (cs_choice){0};
   const cs_conv1d *p = &c->problem.conv1d;
-  return p->rows && p->channels && p->tokens ? cs_choose(context, &c->problem, &c->choice) : CONVSTEP_OK;
+  return p->rows && p->channels && p->tokens ? cs_choose(context, &c->problem, &c->choice)
+                                             : cs_choose_nothing(&c->choice);
 }
 
 convstep_status convstep_conv1d_plan(const convstep_context *context, const convstep_conv1d_args *args,

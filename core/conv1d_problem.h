@@ -100,7 +100,7 @@ CS_INLINE int cs_next_column(const cs_conv1d *p, int column) {
 
 /* The step that serving spends its time in: four taps, one token a row, one 16-bit type, and a history
  * in the first three columns that moves up by one. */
-CS_INLINE bool cs_is_plain_decode(const cs_conv1d *p) {
+CS_INLINE bool cs_is_common_decode(const cs_conv1d *p) {
   const convstep_dtype dtype = p->state.dtype;
   return p->taps == CS_MAX_TAPS && p->tokens == 1 && (p->history_first || p->columns == CS_MAX_TAPS - 1) &&
          !p->token_offsets.data && !p->ring_positions.data && !p->accepted_tokens.data &&

@@ -26,13 +26,22 @@ typedef struct {
   cs_choice choice;
 } call;
 
-static convstep_status read_plain_weight(const convstep_tensor *view, unsigned dtypes, int64_t in_channels,
-                                         convstep_math math, cs_weight *weight) {
-  CS_TRY(cs_expect("weight", view, dtypes, "(Cout, Cin, 3, 3, 3)", 5,
-                   (int64_t[]){CS_ANY, in_channels, 3, 3, 3}));
-  CS_TRY(cs_check_channels("weight", view->shape[0]));
-  CS_TRY(cs_check_channels("weight", view->shape[1]));
-  *weight = (cs_weight){cs_volume_of(view), view->shape[0], view->shape[1], view->dtype, math, NULL};
+static convstep_status expect_weight(const char *name, const convstep_tensor *view, unsigned dtypes,
+                                     int64_t in_channels) {
+  const bool per_frame = view->rank == 5 && view->shape[2] == 1;
+  return cs_expect(
+      name, view, dtypes, per_frame ? "(Cout, Cin, 1, 3, 3)" : "(Cout, Cin, 3, 3, 3)", 5,
+      (int64_t[]){CS_ANY, in_channels, per_frame ? 1 : CS_MAX_TIME_TAPS, CS_FILTER_SIDE, CS_FILTER_SIDE});
+}
+
+static convstep_status read_weight(const convstep_tensor *view, unsigned dtypes, int64_t in_channels,
+                                   convstep_math math, cs_weight *weight) {
+  const int64_t *n = view->shape;
+  CS_TRY(expect_weight("weight", view, dtypes, in_channels));
+  CS_TRY(cs_check_channels("weight", n[0]));
+  CS_TRY(cs_check_channels("weight", n[1]));
+  *weight = (cs_weight){cs_volume_of(view), (int)n[0], (int)n[1], {(int)n[2], (int)n[3], (int)n[4]},
+                        view->dtype,        math};
   return CONVSTEP_OK;
 }
 
@@ -45,12 +54,45 @@ static convstep_status read_packed_weight(call *c, cs_weight *weight) {
   if (record.seal != SEAL)
     return cs_fail(CONVSTEP_ERROR_ARGUMENT, "packed_weight was not filled by convstep_conv3d_pack");
   *weight = record.weight;
-  const convstep_tensor plain = {
-      .dtype = weight->dtype, .rank = 5, .shape = {weight->out_channels, weight->in_channels, 3, 3, 3}};
-  const uintptr_t first = (uintptr_t)weight->plain.data;
+  const cs_taps taps = weight->taps;
+  const convstep_tensor unpacked = {
+      .dtype = weight->dtype,
+      .rank = 5,
+      .shape = {weight->out_channels, weight->in_channels, taps.frames, taps.rows, taps.columns}};
+  const uintptr_t first = (uintptr_t)weight->view.data;
   c->operands[PACKED] = (cs_operand){.name = "packed_weight", .first = first, .end = first + record.bytes};
-  return cs_expect("packed_weight", &plain, CS_DTYPE(x->dtype), "(Cout, Cin, 3, 3, 3)", 5,
-                   (int64_t[]){CS_ANY, x->shape[1], 3, 3, 3});
+  return expect_weight("packed_weight", &unpacked, CS_DTYPE(x->dtype), x->shape[1]);
+}
+
+static cs_axis rows_of(const convstep_conv3d_args *a) { return (cs_axis){(int)a->x.shape[3], a->padding}; }
+
+static cs_axis columns_of(const convstep_conv3d_args *a) {
+  return (cs_axis){(int)a->x.shape[4], a->has_column_padding ? a->column_padding : a->padding};
+}
+
+static convstep_status check_side(const char *name, cs_axis axis) {
+  const bool reflects = axis.padding == CONVSTEP_FILL_REFLECT;
+  const int least = reflects ? 2 : cs_leading_padding(axis) ? 0 : CS_FILTER_SIDE;
+  if (axis.size < least)
+    return cs_fail(CONVSTEP_ERROR_SHAPE, "x has %s = %d, expected at least %d with %s padding", name,
+                   axis.size, least, reflects ? "reflect" : "no");
+  return CONVSTEP_OK;
+}
+
+static convstep_status check_history(const convstep_conv3d_args *a, const cs_weight *weight) {
+  const int64_t *x = a->x.shape;
+  const unsigned like_x = CS_DTYPE(a->x.dtype);
+  if (weight->taps.frames == 1 && (cs_is_given(&a->cache) || cs_is_given(&a->cache_out)))
+    return cs_fail(CONVSTEP_ERROR_ARGUMENT,
+                   "%s is given, but a weight of (Cout, Cin, 1, 3, 3) has no history",
+                   cs_is_given(&a->cache) ? "cache" : "cache_out");
+  CS_TRY(cs_expect("cache", &a->cache, like_x, "(B, Cin, 0 to 2, H, W)", 5,
+                   (int64_t[]){x[0], x[1], CS_ANY, x[3], x[4]}));
+  if (cs_is_given(&a->cache) && a->cache.shape[2] > CS_CARRY_FRAMES)
+    return cs_fail(CONVSTEP_ERROR_SHAPE, "cache has %" PRId64 " frames, expected at most 2",
+                   a->cache.shape[2]);
+  return cs_expect("cache_out", &a->cache_out, like_x, "(B, Cin, 2, H, W)", 5,
+                   (int64_t[]){x[0], x[1], CS_CARRY_FRAMES, x[3], x[4]});
 }
 
 static convstep_status check_shapes(const convstep_context *context, call *c, cs_weight *weight) {
@@ -61,26 +103,27 @@ static convstep_status check_shapes(const convstep_context *context, call *c, cs
   CS_TRY(cs_check_channels("x", x[1]));
   if (x[2] == 0)
     return cs_fail(CONVSTEP_ERROR_SHAPE, "x has no frames, expected at least one");
+  CS_TRY(check_side("H", rows_of(a)));
+  CS_TRY(check_side("W", columns_of(a)));
   const unsigned like_x = CS_DTYPE(a->x.dtype);
   CS_TRY(a->packed_weight ? read_packed_weight(c, weight)
-                          : read_plain_weight(&a->weight, like_x, x[1], a->math, weight));
+                          : read_weight(&a->weight, like_x, x[1], a->math, weight));
+  CS_TRY(check_history(a, weight));
 
-  const int64_t output[] = {x[0], weight->out_channels, x[2], x[3], x[4]};
-  CS_TRY(cs_expect("cache", &a->cache, like_x, "(B, Cin, 0 to 2, H, W)", 5,
-                   (int64_t[]){x[0], x[1], CS_ANY, x[3], x[4]}));
-  if (cs_is_given(&a->cache) && a->cache.shape[2] > 2)
-    return cs_fail(CONVSTEP_ERROR_SHAPE, "cache has %" PRId64 " frames, expected at most 2",
-                   a->cache.shape[2]);
-  CS_TRY(cs_expect("bias", &a->bias, like_x | CS_DTYPE(CONVSTEP_F32), "(Cout)", 1, &weight->out_channels));
-  CS_TRY(cs_expect("residual", &a->residual, like_x, "(B, Cout, Tc, H, W)", 5, output));
-  CS_TRY(cs_expect("y", &a->y, cs_output_types(context, a->x.dtype), "(B, Cout, Tc, H, W)", 5, output));
-  return cs_expect("cache_out", &a->cache_out, like_x, "(B, Cin, 2, H, W)", 5,
-                   (int64_t[]){x[0], x[1], 2, x[3], x[4]});
+  const int64_t output[] = {x[0], weight->out_channels, x[2], cs_output_size(rows_of(a)),
+                            cs_output_size(columns_of(a))};
+  const char *meaning =
+      output[3] == x[3] && output[4] == x[4] ? "(B, Cout, Tc, H, W)" : "(B, Cout, Tc, H, W) less x's border";
+  CS_TRY(cs_expect("bias", &a->bias, like_x | CS_DTYPE(CONVSTEP_F32), "(Cout)", 1, &output[1]));
+  CS_TRY(cs_expect("residual", &a->residual, like_x, meaning, 5, output));
+  return cs_expect("y", &a->y, cs_output_types(context, a->x.dtype), meaning, 5, output);
 }
 
 static cs_conv3d describe(const convstep_conv3d_args *a, const cs_weight *weight) {
   const int64_t *x = a->x.shape;
-  cs_conv3d p = {.size = {x[0], x[2], x[3], x[4]},
+  cs_conv3d p = {.size = {x[0], x[2], cs_output_size(rows_of(a)), cs_output_size(columns_of(a))},
+                 .rows = rows_of(a),
+                 .columns = columns_of(a),
                  .in_channels = x[1],
                  .out_channels = weight->out_channels,
                  .dtype = a->x.dtype,
@@ -88,22 +131,20 @@ static cs_conv3d describe(const convstep_conv3d_args *a, const cs_weight *weight
                  .bias_dtype = a->bias.dtype,
                  .sources = {[CS_CACHE] = cs_volume_of(&a->cache), [CS_X] = cs_volume_of(&a->x)},
                  .cached_frames = cs_is_given(&a->cache) ? (int)a->cache.shape[2] : 0,
+                 .history_frames = weight->taps.frames - 1,
                  .weight = *weight,
                  .bias = a->bias.data,
                  .bias_stride = cs_stride(&a->bias, 0),
                  .residual = cs_volume_of(&a->residual),
                  .y = cs_volume_of(&a->y),
                  .cache_out = cs_volume_of(&a->cache_out),
-                 .replicate_padding = a->padding == CONVSTEP_FILL_REPLICATE,
                  .math = a->math == CONVSTEP_MATH_FAST && a->x.dtype == CONVSTEP_BF16 ? weight->math
                                                                                       : CONVSTEP_MATH_EXACT};
+  const int missing = p.history_frames - p.cached_frames;
   const cs_frame oldest = {p.cached_frames ? CS_CACHE : CS_X, 0}, zeros = {CS_ABSENT, 0};
-  for (int t = 0; t < 2; t++) {
-    const int index = t - (2 - p.cached_frames);
-    p.history[t] = index >= 0                              ? (cs_frame){CS_CACHE, index}
-                   : a->history == CONVSTEP_FILL_REPLICATE ? oldest
-                                                           : zeros;
-  }
+  p.absent_frames = a->history == CONVSTEP_FILL_ZEROS ? missing : 0;
+  for (int t = 0; t < p.history_frames; t++)
+    p.history[t] = t >= missing ? (cs_frame){CS_CACHE, t - missing} : p.absent_frames ? zeros : oldest;
   return p;
 }
 
@@ -112,8 +153,11 @@ static convstep_status prepare(const convstep_context *context, const convstep_c
   CS_TRY(cs_check_pointer("context", context));
   CS_TRY(cs_read_struct("args", args, CS_SIZE_THROUGH(convstep_conv3d_args, workspace_bytes), &c->args,
                         sizeof c->args));
-  CS_TRY(cs_check_option("history", (int)a->history, 2, "convstep_fill"));
-  CS_TRY(cs_check_option("padding", (int)a->padding, 2, "convstep_fill"));
+  CS_TRY(cs_check_option("history", (int)a->history, 2, "convstep_fill for frames"));
+  CS_TRY(cs_check_option("padding", (int)a->padding, 4, "convstep_fill"));
+  CS_TRY(cs_check_option("column_padding", (int)a->column_padding, 4, "convstep_fill"));
+  if (a->column_padding && !a->has_column_padding)
+    return cs_fail(CONVSTEP_ERROR_ARGUMENT, "column_padding is set, but has_column_padding is not");
   CS_TRY(cs_check_option("math", (int)a->math, 2, "convstep_math"));
   const cs_operand operands[OPERANDS] = {
       [X] = {"x", &a->x, CS_INPUT},
@@ -130,8 +174,8 @@ static convstep_status prepare(const convstep_context *context, const convstep_c
 
   c->problem =
       (cs_problem){.operation = CONVSTEP_CONV3D, .stream = a->stream, .conv3d = describe(a, &weight)};
-  c->choice = (cs_choice){0};
-  return cs_box_count(c->problem.conv3d.size) ? cs_choose(context, &c->problem, &c->choice) : CONVSTEP_OK;
+  return cs_count_pixels(c->problem.conv3d.size) ? cs_choose(context, &c->problem, &c->choice)
+                                                 : cs_choose_nothing(&c->choice);
 }
 
 convstep_status convstep_conv3d_plan(const convstep_context *context, const convstep_conv3d_args *args,
@@ -168,7 +212,7 @@ static convstep_status prepare_pack(const convstep_context *context, const convs
   c->operand = (cs_operand){"weight", &c->args.weight, CS_INPUT};
   CS_TRY(cs_check_views(&c->operand, 1));
   const convstep_math math = c->args.weight.dtype == CONVSTEP_BF16 ? c->args.math : CONVSTEP_MATH_EXACT;
-  CS_TRY(read_plain_weight(&c->args.weight, CS_HALF_TYPES, CS_ANY, math, weight));
+  CS_TRY(read_weight(&c->args.weight, CS_HALF_TYPES, CS_ANY, math, weight));
 
   const convstep_conv3d_args pixel = {
       .x = {.dtype = weight->dtype, .rank = 5, .shape = {1, weight->in_channels, 1, 1, 1}},
@@ -202,7 +246,7 @@ convstep_status convstep_conv3d_pack(const convstep_context *context, const conv
   CS_TRY(cs_claim_buffer(context, "buffer", c.args.buffer, c.args.buffer_bytes, c.record.bytes, &c.operand, 1,
                          &buffer));
   CS_TRY(c.kernel->packing->pack(context, c.kernel, &c.record.weight, buffer, c.args.stream));
-  c.record.weight.plain = (cs_volume){.data = buffer};
+  c.record.weight.view = (cs_volume){.data = buffer};
   c.record.weight.format = c.kernel->packing;
   *packed = (convstep_packed_weight){0};
   memcpy(packed, &c.record, sizeof c.record);

@@ -1,48 +1,91 @@
-/* A checked conv3d step, as every kernel receives it. */
+/* A checked conv3d step, as every kernel receives it. Core has resolved the options, so a kernel only asks
+ * which taps there are, where a frame of the stream lies, and which pixel a tap reads. */
 #ifndef CS_CONV3D_PROBLEM_H
 #define CS_CONV3D_PROBLEM_H
 
-#include "common.h"
+#include "volume.h"
 
-/* A 5-D tensor by its strides, in elements. A dimension of size 1 has stride 0. Null data: left out. */
-typedef struct cs_volume {
-  void *data;
-  int64_t batch, channel, frame, row, column;
-} cs_volume;
+/* ---- Weights ---- */
 
-/* A position in, or a size of, a batch of clips. */
-typedef struct cs_box {
-  int64_t batch, frame, row, column;
-} cs_box;
+enum { CS_FILTER_SIDE = 3, CS_MAX_TIME_TAPS = 3, CS_HALO = CS_FILTER_SIDE - 1 };
+enum { CS_MAX_SPATIAL_TAPS = CS_FILTER_SIDE * CS_FILTER_SIDE };
+enum { CS_MAX_CONV3D_TAPS = CS_MAX_TIME_TAPS * CS_MAX_SPATIAL_TAPS };
 
-CS_INLINE int64_t cs_offset(const cs_volume *v, int64_t batch, int64_t channel, int64_t frame, int64_t row,
-                            int64_t column) {
-  return batch * v->batch + channel * v->channel + frame * v->frame + row * v->row + column * v->column;
+/* A filter's taps, by their extent along each axis. */
+typedef struct cs_taps {
+  int frames, rows, columns;
+} cs_taps;
+
+/* Through this tap, output (t, h, w) reads stream frame t + frame at padded pixel (h + row, w + column). */
+typedef struct cs_tap {
+  int frame, row, column;
+} cs_tap;
+
+CS_INLINE int cs_spatial_taps(cs_taps taps) { return taps.rows * taps.columns; }
+CS_INLINE int cs_count_taps(cs_taps taps) { return taps.frames * cs_spatial_taps(taps); }
+
+/* Taps are listed in the order of a dense weight, so the first cs_spatial_taps() are those of frame 0. */
+CS_INLINE cs_tap cs_tap_at(cs_taps taps, int index) {
+  const cs_tap tap = {index / cs_spatial_taps(taps), index / taps.columns % taps.rows, index % taps.columns};
+  return tap;
 }
 
-/* An element of a 16-bit volume. */
-CS_INLINE uint16_t *cs_at(const cs_volume *v, int64_t batch, int64_t channel, int64_t frame, int64_t row,
-                          int64_t column) {
-  return (uint16_t *)v->data + cs_offset(v, batch, channel, frame, row, column);
-}
-
-CS_INLINE int64_t cs_box_count(cs_box size) { return size.batch * size.frame * size.row * size.column; }
-
-/* The inverse of row-major order. */
-CS_INLINE cs_box cs_position_of(int64_t index, cs_box size) {
-  const int64_t line = index / size.column, frame = line / size.row;
-  const cs_box position = {frame / size.frame, frame % size.frame, line % size.row, index % size.column};
-  return position;
-}
-
-/* The dimensions are (Cout, Cin, kt, kh, kw), unless `format` says that a kernel has packed them. */
 typedef struct cs_weight {
-  cs_volume plain;
-  int64_t out_channels, in_channels;
+  cs_volume view; /* as (Cout, Cin, kt, kh, kw); once packed, only its address counts */
+  int out_channels, in_channels;
+  cs_taps taps;
   convstep_dtype dtype;
   convstep_math math; /* the most that a packed weight serves */
-  const void *format; /* null: plain; else the cs_packing that wrote plain.data */
+  const void *format; /* the cs_packing that wrote it, or null */
 } cs_weight;
+
+/* Whether an unpacked weight's taps all lie view.column apart, in the order of cs_tap_at(). */
+CS_INLINE bool cs_has_even_taps(const cs_weight *w) {
+  return w->view.row == w->taps.columns * w->view.column &&
+         (w->taps.frames == 1 || w->view.frame == w->taps.rows * w->view.row);
+}
+
+/* ---- Padding ---- */
+
+/* The rows or the columns of x and cache. Padded positions count from the first one that output 0 reads. */
+typedef struct cs_axis {
+  int size;
+  convstep_fill padding;
+} cs_axis;
+
+/* The padded position of the axis's first pixel. */
+CS_INLINE int cs_leading_padding(cs_axis axis) { return axis.padding != CONVSTEP_FILL_NONE; }
+
+CS_INLINE int cs_output_size(cs_axis axis) { return axis.size + 2 * cs_leading_padding(axis) - CS_HALO; }
+
+/* Whether the padding is made of the frame's own pixels. */
+CS_INLINE bool cs_copies_border(cs_axis axis) {
+  return axis.padding == CONVSTEP_FILL_REPLICATE || axis.padding == CONVSTEP_FILL_REFLECT;
+}
+
+/* The pixel at a padded position, or -1 for a zero. A tile that overhangs the frame may ask for positions
+ * past the padding: they get the padding's answer. */
+CS_INLINE int cs_source_index(cs_axis axis, int padded) {
+  const int index = padded - cs_leading_padding(axis), inward = axis.padding == CONVSTEP_FILL_REFLECT;
+  if (index >= 0 && index < axis.size)
+    return index;
+  return !cs_copies_border(axis) ? -1 : index < 0 ? inward : axis.size - 1 - inward;
+}
+
+typedef struct cs_range {
+  int begin, end;
+} cs_range;
+
+/* The pixels that a tile with `count` outputs from `first` on copies to cache_out: those under the filter's
+ * centre, and at either end of the axis the border that an unpadded source brings. */
+CS_INLINE cs_range cs_carried_range(cs_axis axis, int first, int count) {
+  const int border = !cs_leading_padding(axis);
+  const cs_range range = {first ? first + border : 0,
+                          first + count < cs_output_size(axis) ? first + count + border : axis.size};
+  return range;
+}
+
+/* ---- The step ---- */
 
 enum { CS_ABSENT = -1, CS_CACHE = 0, CS_X = 1 };
 
@@ -51,37 +94,47 @@ typedef struct cs_frame {
   int index;
 } cs_frame;
 
+enum { CS_CARRY_FRAMES = CS_MAX_TIME_TAPS - 1 };
+
 typedef struct cs_conv3d {
-  cs_box size; /* of x and y */
+  cs_coord size; /* of y */
+  cs_axis rows, columns;
   int64_t in_channels, out_channels;
   convstep_dtype dtype, y_dtype, bias_dtype;
   cs_volume sources[2]; /* by CS_CACHE and CS_X */
   int cached_frames;
-  cs_frame history[2];
+  /* The stream is the history, one frame fewer than the filter has time taps, followed by x. */
+  int history_frames, absent_frames;
+  cs_frame history[CS_CARRY_FRAMES];
   cs_weight weight;
   const void *bias;
   int64_t bias_stride;
   cs_volume residual, y, cache_out;
-  bool replicate_padding;
   convstep_math math;
 } cs_conv3d;
 
-/* Where frame `t` of the stream lies. Output frame t reads stream frames t to t + 2. */
-CS_INLINE cs_frame cs_stream_frame(const cs_frame history[2], int64_t t) {
-  const cs_frame in_x = {CS_X, (int)(t - 2)};
-  return t < 2 ? history[t] : in_x;
-}
-
-CS_INLINE int cs_absent_frames(const cs_frame history[2]) {
-  return (history[0].source == CS_ABSENT) + (history[1].source == CS_ABSENT);
+CS_INLINE cs_frame cs_stream_frame(const cs_conv3d *p, int t) {
+  const cs_frame in_x = {CS_X, t - p->history_frames};
+  return in_x.index < 0 ? p->history[t] : in_x;
 }
 
 /* Stream frame `t` as a volume of its own; null data if it is absent. */
 CS_INLINE cs_volume cs_stream_volume(const cs_conv3d *p, int64_t t) {
-  const cs_frame frame = cs_stream_frame(p->history, t);
+  const cs_frame frame = cs_stream_frame(p, (int)t);
   cs_volume volume = p->sources[frame.source == CS_CACHE ? CS_CACHE : CS_X];
   volume.data = frame.source == CS_ABSENT ? NULL : cs_at(&volume, 0, 0, frame.index, 0, 0);
   return volume;
+}
+
+/* The time taps of output frame `t` before this one meet absent frames, and kernels skip them. */
+CS_INLINE int cs_first_time_tap(const cs_conv3d *p, int t) {
+  return p->absent_frames > t ? p->absent_frames - t : 0;
+}
+
+/* The size of x, of cache or of cache_out, given its number of frames. */
+CS_INLINE cs_coord cs_input_size(const cs_conv3d *p, int64_t frames) {
+  const cs_coord size = {p->size.batch, frames, p->rows.size, p->columns.size};
+  return size;
 }
 
 #endif

@@ -71,8 +71,26 @@ static const char *why_declined(const convstep_context *context, const cs_kernel
   if (problem->operation == CONVSTEP_CONV3D && problem->conv3d.weight.format &&
       problem->conv3d.weight.format != kernel->packing)
     return "packed_weight was packed for another backend or kernel";
-  *plan = (cs_plan){.variant = context->forced_variant};
+  plan->variant = context->forced_variant;
+  plan->workspace_bytes = 0;
   return kernel->plan ? kernel->plan(context, kernel, problem, plan) : NULL;
+}
+
+static void print_choice(const convstep_context *context, const char *operation, const cs_choice *choice) {
+  flockfile(stderr);
+  (void)fprintf(stderr, "convstep: %s: %s %s accepts, with %zu bytes of workspace%s", operation,
+                context->backend->name, name_of(choice->kernel, choice->plan.variant),
+                cs_with_slack(choice->plan.workspace_bytes), choice->kernel->print ? ": " : "");
+  if (choice->kernel->print)
+    choice->kernel->print(&choice->plan, stderr);
+  (void)fputc('\n', stderr);
+  funlockfile(stderr);
+}
+
+convstep_status cs_choose_nothing(cs_choice *choice) {
+  choice->kernel = NULL;
+  choice->plan.workspace_bytes = 0;
+  return CONVSTEP_OK;
 }
 
 convstep_status cs_choose(const convstep_context *context, const cs_problem *problem, cs_choice *choice) {
@@ -87,9 +105,7 @@ convstep_status cs_choose(const convstep_context *context, const cs_problem *pro
     if (!reason) {
       choice->kernel = kernel;
       if (context->verbose)
-        (void)fprintf(stderr, "convstep: %s: %s %s accepts, with %zu bytes of workspace\n", operation,
-                      context->backend->name, name_of(kernel, choice->plan.variant),
-                      cs_with_slack(choice->plan.workspace_bytes));
+        print_choice(context, operation, choice);
       return CONVSTEP_OK;
     }
     declined = kernel->name;

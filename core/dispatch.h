@@ -15,6 +15,9 @@ convstep_status cs_force_kernel(convstep_context *context, const char *name);
 /* The first kernel of the context that accepts the problem. */
 convstep_status cs_choose(const convstep_context *context, const cs_problem *problem, cs_choice *choice);
 
+/* For an empty problem. */
+convstep_status cs_choose_nothing(cs_choice *choice);
+
 convstep_status cs_run(const convstep_context *context, const cs_problem *problem, const cs_choice *choice);
 
 convstep_status cs_report(const cs_choice *choice, convstep_plan *plan);

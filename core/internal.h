@@ -2,6 +2,10 @@
 #ifndef CS_INTERNAL_H
 #define CS_INTERNAL_H
 
+#include <assert.h>
+#include <stdio.h>
+#include <string.h>
+
 #include "conv1d_problem.h"
 #include "conv3d_problem.h"
 
@@ -13,12 +17,13 @@ extern "C" {
 enum { CS_ALIGNMENT = 256 };
 
 typedef struct cs_norm {
-  cs_box size;
+  cs_coord size;
   int64_t channels;
   convstep_dtype dtype, y_dtype, gamma_dtype;
   cs_volume x, y;
   const void *gamma;
   int64_t gamma_stride;
+  bool silu;
 } cs_norm;
 
 /* No problem that reaches a kernel is empty. */
@@ -33,14 +38,22 @@ typedef struct cs_problem {
   };
 } cs_problem;
 
+enum { CS_PLAN_BYTES = 1024 };
+
+/* A kernel plans once for each call, and its `run` only follows the plan. The problem outlives it. */
 typedef struct cs_plan {
   size_t workspace_bytes;
   int variant; /* arrives as the forced one, or as -1 */
-  /* For kernels that work out their tiles rather than choose among variants. */
-  int channels, rows, columns;
-  int workers;
-  bool transforms; /* fast math is used */
+  char own[CS_PLAN_BYTES];
 } cs_plan;
+
+/* Copy the kernel's own struct, a variable of any type that fits, into a plan and out of it. */
+#define CS_SAVE_PLAN(plan, variable)                                                                         \
+  do {                                                                                                       \
+    static_assert(sizeof(variable) <= CS_PLAN_BYTES, "raise CS_PLAN_BYTES");                                 \
+    memcpy((plan)->own, &(variable), sizeof(variable));                                                      \
+  } while (0)
+#define CS_LOAD_PLAN(plan, variable) memcpy(&(variable), (plan)->own, sizeof(variable))
 
 typedef struct cs_kernel cs_kernel;
 
@@ -60,6 +73,8 @@ struct cs_kernel {
   /* Pure. Returns a reason to decline, or fills `plan` and returns null. If null, accepts everything. */
   const char *(*plan)(const convstep_context *context, const cs_kernel *kernel, const cs_problem *problem,
                       cs_plan *plan);
+  /* For CONVSTEP_VERBOSE: the rest of the plan, with no final newline. May itself be null. */
+  void (*print)(const cs_plan *plan, FILE *to);
   convstep_status (*run)(const convstep_context *context, const cs_kernel *kernel, const cs_problem *problem,
                          const cs_plan *plan);
   /* "name:variant" for indices from 0, and null past the last. May itself be null. */

@@ -18,6 +18,7 @@ static convstep_status prepare(const convstep_context *context, const convstep_n
   CS_TRY(cs_check_pointer("context", context));
   CS_TRY(cs_read_struct("args", args, CS_SIZE_THROUGH(convstep_norm_silu_args, stream), &c->args,
                         sizeof c->args));
+  CS_TRY(cs_check_option("activation", (int)a->activation, 2, "convstep_activation"));
   c->operands[0] = (cs_operand){"x", &a->x, CS_INPUT};
   c->operands[1] = (cs_operand){"gamma", &a->gamma, CS_INPUT};
   c->operands[2] = (cs_operand){"y", &a->y, CS_OUTPUT, &a->x};
@@ -36,10 +37,11 @@ static convstep_status prepare(const convstep_context *context, const convstep_n
                         .x = cs_volume_of(&a->x),
                         .y = cs_volume_of(&a->y),
                         .gamma = a->gamma.data,
-                        .gamma_stride = cs_stride(&a->gamma, 0)};
+                        .gamma_stride = cs_stride(&a->gamma, 0),
+                        .silu = a->activation == CONVSTEP_ACTIVATION_SILU};
   c->problem = (cs_problem){.operation = CONVSTEP_NORM_SILU, .stream = a->stream, .norm = norm};
-  c->choice = (cs_choice){0};
-  return cs_box_count(norm.size) ? cs_choose(context, &c->problem, &c->choice) : CONVSTEP_OK;
+  return cs_count_pixels(norm.size) ? cs_choose(context, &c->problem, &c->choice)
+                                    : cs_choose_nothing(&c->choice);
 }
 
 convstep_status convstep_norm_silu_plan(const convstep_context *context, const convstep_norm_silu_args *args,

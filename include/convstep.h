@@ -168,11 +168,15 @@ typedef struct convstep_plan {
  *                + sum(i,kt,kh,kw) weight[o,i,kt,kh,kw] * s[b,i,t+kt,h+kh-1,w+kw-1]
  *   cache_out    = the last two frames of s, bit for bit
  *
- * Sums are fp32, and y is rounded once. */
+ * Sums are fp32, and y is rounded once. A weight of (Cout, Cin, 1, 3, 3) convolves each frame on its own:
+ * then there is no history, and cache and cache_out must be left out. */
 
 typedef enum convstep_fill {
   CONVSTEP_FILL_ZEROS = 0,
-  CONVSTEP_FILL_REPLICATE = 1 /* copies of the oldest frame given, or of the nearest pixel */
+  CONVSTEP_FILL_REPLICATE = 1, /* copies of the oldest frame given, or of the nearest pixel */
+  /* The rest is for padding alone. */
+  CONVSTEP_FILL_REFLECT = 2, /* the frame mirrored at its outermost pixel; needs a side of 2 or more */
+  CONVSTEP_FILL_NONE = 3     /* x, cache and cache_out include a border of one pixel: y's side is 2 smaller */
 } convstep_fill;
 
 typedef enum convstep_math {
@@ -193,7 +197,7 @@ typedef struct convstep_conv3d_args {
   size_t struct_size;
   convstep_tensor x;         /* (B, Cin, Tc, H, W), bf16 or fp16; Tc is at least 1 */
   convstep_tensor cache;     /* (B, Cin, 0 to 2, H, W), the frames before x, oldest first; optional */
-  convstep_tensor weight;    /* (Cout, Cin, 3, 3, 3); left out if packed_weight is given */
+  convstep_tensor weight;    /* (Cout, Cin, 3 or 1, 3, 3); left out if packed_weight is given */
   convstep_tensor bias;      /* (Cout), x's type or fp32; optional */
   convstep_tensor residual;  /* shaped like y, and may be the very same view; optional */
   convstep_tensor y;         /* (B, Cout, Tc, H, W); the reference backend can also write fp32 */
@@ -205,6 +209,9 @@ typedef struct convstep_conv3d_args {
   void *stream;    /* a cudaStream_t; null: the default stream */
   void *workspace; /* any alignment, any contents; not shared with a step that may run at the same time */
   size_t workspace_bytes;
+  /* If set, `padding` lies above and below the frame only, and `column_padding` to its left and right. */
+  bool has_column_padding;
+  convstep_fill column_padding;
 } convstep_conv3d_args;
 
 /* Reads no tensor, and ignores the workspace. The answer depends on shapes, strides, options and on
@@ -299,7 +306,7 @@ CONVSTEP_API convstep_status convstep_conv1d_step(const convstep_context *contex
 
 /* ---- Per-pixel norm and SiLU, which precede each convolution in Wan's decoders -------------------
  *
- *   y[b,c,t,h,w] = silu(x[b,c,t,h,w] / max(|x[b,:,t,h,w]|, 1e-12) * sqrt(C) * gamma[c])
+ *   y[b,c,t,h,w] = activation(x[b,c,t,h,w] / max(|x[b,:,t,h,w]|, 1e-12) * sqrt(C) * gamma[c])
  *
  * with |.| the Euclidean norm, in fp32. No workspace is needed. */
 
@@ -309,6 +316,7 @@ typedef struct convstep_norm_silu_args {
   convstep_tensor gamma; /* (C), x's type or fp32 */
   convstep_tensor y;     /* like x, and may be the very same view; the reference can also write fp32 */
   void *stream;
+  convstep_activation activation;
 } convstep_norm_silu_args;
 
 CONVSTEP_API convstep_status convstep_norm_silu_plan(const convstep_context *context,

@@ -31,6 +31,10 @@ static int64_t take_integer(reader *r) {
   return value;
 }
 
+static convstep_activation take_activation(reader *r) {
+  return take_integer(r) ? CONVSTEP_ACTIVATION_SILU : CONVSTEP_ACTIVATION_NONE;
+}
+
 static void *take_stream(reader *r) {
   PyObject *object = take(r);
   void *stream = object ? PyLong_AsVoidPtr(object) : NULL;
@@ -208,7 +212,7 @@ static PyObject *pack(PyObject *module, PyObject *const *arguments, Py_ssize_t c
 static PyObject *conv3d(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
   reader r = {arguments, arguments + count};
   const convstep_context *context = take_context(&r);
-  convstep_conv3d_args a = {.struct_size = sizeof a};
+  convstep_conv3d_args a = {.struct_size = sizeof a, .has_column_padding = true};
   convstep_packed_weight packed;
   a.stream = take_stream(&r);
   a.x = take_operand(&r, "x");
@@ -223,6 +227,7 @@ static PyObject *conv3d(PyObject *module, PyObject *const *arguments, Py_ssize_t
   a.cache_out = take_operand(&r, "cache_out");
   a.history = (convstep_fill)take_integer(&r);
   a.padding = (convstep_fill)take_integer(&r);
+  a.column_padding = (convstep_fill)take_integer(&r);
   a.math = (convstep_math)take_integer(&r);
   if (r.failed)
     return NULL;
@@ -244,38 +249,60 @@ static PyObject *conv3d(PyObject *module, PyObject *const *arguments, Py_ssize_t
   return finish(status);
 }
 
-static PyObject *conv1d(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
-  reader r = {arguments, arguments + count};
-  const convstep_context *context = take_context(&r);
-  convstep_conv1d_args a = {.struct_size = sizeof a};
-  a.stream = take_stream(&r);
-  a.x = take_operand(&r, "x");
-  a.state = take_operand(&r, "state");
-  a.weight = take_operand(&r, "weight");
-  a.bias = take_operand(&r, "bias");
-  a.y = take_operand(&r, "y");
-  a.state_out = take_operand(&r, "state_out");
-  a.activation = take_integer(&r) ? CONVSTEP_ACTIVATION_SILU : CONVSTEP_ACTIVATION_NONE;
-  if (r.next < r.end) {
-    a.slots = take_operand(&r, "slots");
-    a.ring_positions = take_operand(&r, "ring_positions");
-  }
-  if (r.next < r.end) {
-    a.accepted_tokens = take_operand(&r, "accepted_tokens");
-    a.token_offsets = take_operand(&r, "token_offsets");
-    a.read_choice = take_operand(&r, "read_choice");
-    a.write_choice = take_operand(&r, "write_choice");
-    a.null_slot = take_integer(&r);
-    a.has_null_slot = true;
-    a.window = CONVSTEP_WINDOW_FIRST;
-    a.padding_output = CONVSTEP_PADDING_OUTPUT_KEEP;
-  }
-  if (r.failed)
+/* Each convention of conv1d has a function of its own. They all start with the same arguments. */
+static const convstep_context *take_conv1d(reader *r, convstep_conv1d_args *a) {
+  const convstep_context *context = take_context(r);
+  a->stream = take_stream(r);
+  a->x = take_operand(r, "x");
+  a->state = a->state_out = take_operand(r, "state");
+  a->weight = take_operand(r, "weight");
+  a->bias = take_operand(r, "bias");
+  a->y = take_operand(r, "y");
+  return context;
+}
+
+static PyObject *run_conv1d(const reader *r, const convstep_context *context, const convstep_conv1d_args *a) {
+  if (r->failed)
     return NULL;
-  PyThreadState *state = leave_python(&r);
-  const convstep_status status = convstep_conv1d_step(context, &a);
+  PyThreadState *state = leave_python(r);
+  const convstep_status status = convstep_conv1d_step(context, a);
   return_to_python(state);
   return finish(status);
+}
+
+static PyObject *conv1d_decode_step(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+  reader r = {arguments, arguments + count};
+  convstep_conv1d_args a = {.struct_size = sizeof a};
+  const convstep_context *context = take_conv1d(&r, &a);
+  a.state_out = take_operand(&r, "state_out");
+  return run_conv1d(&r, context, &a);
+}
+
+static PyObject *conv1d_update(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+  reader r = {arguments, arguments + count};
+  convstep_conv1d_args a = {.struct_size = sizeof a};
+  const convstep_context *context = take_conv1d(&r, &a);
+  a.activation = take_activation(&r);
+  a.slots = take_operand(&r, "slots");
+  a.ring_positions = take_operand(&r, "ring_positions");
+  return run_conv1d(&r, context, &a);
+}
+
+static PyObject *vllm_conv1d_update(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+  reader r = {arguments, arguments + count};
+  convstep_conv1d_args a = {.struct_size = sizeof a,
+                            .window = CONVSTEP_WINDOW_FIRST,
+                            .padding_output = CONVSTEP_PADDING_OUTPUT_KEEP,
+                            .has_null_slot = true};
+  const convstep_context *context = take_conv1d(&r, &a);
+  a.activation = take_activation(&r);
+  a.slots = take_operand(&r, "slots");
+  a.accepted_tokens = take_operand(&r, "accepted_tokens");
+  a.token_offsets = take_operand(&r, "token_offsets");
+  a.read_choice = take_operand(&r, "read_choice");
+  a.write_choice = take_operand(&r, "write_choice");
+  a.null_slot = take_integer(&r);
+  return run_conv1d(&r, context, &a);
 }
 
 static PyObject *norm_silu(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
@@ -286,6 +313,7 @@ static PyObject *norm_silu(PyObject *module, PyObject *const *arguments, Py_ssiz
   a.x = take_operand(&r, "x");
   a.gamma = take_operand(&r, "gamma");
   a.y = take_operand(&r, "y");
+  a.activation = take_activation(&r);
   if (r.failed)
     return NULL;
   PyThreadState *state = leave_python(&r);
@@ -317,7 +345,9 @@ PyMODINIT_FUNC PyInit__native(void) {
                                   FAST(kernel_at),
                                   FAST(pack),
                                   FAST(conv3d),
-                                  FAST(conv1d),
+                                  FAST(conv1d_decode_step),
+                                  FAST(conv1d_update),
+                                  FAST(vllm_conv1d_update),
                                   FAST(norm_silu),
                                   {0}};
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "convstep._native", NULL, -1, methods};

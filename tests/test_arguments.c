@@ -46,6 +46,14 @@ static void spoil_conv3d(const staged *s, const trial *original) {
   REFUSED(conv3d, a->y = (convstep_tensor){0}, ARGUMENT, "y is missing");
   REFUSED(conv3d, a->bias.data = (char *)a->bias.data + 1, ARGUMENT, "bias starts at");
   REFUSED(conv3d, a->padding = 7, ARGUMENT, "padding is 7");
+  REFUSED(conv3d, a->column_padding = 4, ARGUMENT, "column_padding is 4");
+  REFUSED(conv3d, a->column_padding = CONVSTEP_FILL_NONE, ARGUMENT, "has_column_padding is not");
+  REFUSED(conv3d, a->history = CONVSTEP_FILL_REFLECT, ARGUMENT, "history is 2");
+  REFUSED(conv3d, (a->padding = CONVSTEP_FILL_REFLECT, a->x.shape[3] = 1), SHAPE,
+          "H = 1, expected at least 2");
+  REFUSED(conv3d, (a->padding = CONVSTEP_FILL_NONE, a->x.shape[4] = 2), SHAPE, "W = 2, expected at least 3");
+  REFUSED(conv3d, a->padding = CONVSTEP_FILL_NONE, SHAPE, "less x's border = (2, 8, 2, 2, 6)");
+  REFUSED(conv3d, a->weight.shape[2] = 1, ARGUMENT, "cache is given, but");
   REFUSED(conv3d, a->history = -1, ARGUMENT, "history is -1");
   REFUSED(conv3d, a->math = 2, ARGUMENT, "math is 2");
   REFUSED(conv3d, a->packed_weight = &blank, ARGUMENT, "both given");

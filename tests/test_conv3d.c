@@ -11,6 +11,9 @@
 #define ALL_IN(how)                                                                                          \
   .x = (how), .cache = (how), .weight = (how), .residual = (how), .y = (how), .cache_out = (how)
 #define REPLICATE CONVSTEP_FILL_REPLICATE
+#define REFLECT CONVSTEP_FILL_REFLECT
+#define NONE CONVSTEP_FILL_NONE
+#define COLUMNS(fill) .has_column_padding = true, .column_padding = (fill)
 
 static const struct {
   const char *label;
@@ -37,6 +40,16 @@ static const struct {
     CASE(2, 24, 24, 2, 17, 33, .padding = REPLICATE, ALL_IN(CHANNELS_LAST), .residual_in_place = true),
     CASE(1, 20, 20, 2, 9, 27, .padding = REPLICATE, .residual_in_place = true, .fp32_bias = true),
     CASE(1, 40, 24, 2, 19, 24, .padding = REPLICATE),
+    CASE(1, 24, 24, 2, 17, 33, .padding = REFLECT, ALL_IN(CHANNELS_LAST)),
+    CASE(1, 24, 24, 1, 17, 40, .padding = REFLECT),
+    CASE(1, 40, 24, 2, 16, 64, .padding = NONE, .with_residual = true),
+    CASE(1, 24, 24, 1, 17, 38, .padding = NONE, .missing_frames = 2),
+    CASE(1, 24, 24, 2, 17, 33, .padding = NONE, ALL_IN(CHANNELS_LAST), .math = CONVSTEP_MATH_FAST),
+    CASE(1, 24, 24, 3, 17, 40, .padding = NONE, COLUMNS(REFLECT), .math = CONVSTEP_MATH_FAST),
+    /* Each frame on its own. */
+    CASE(2, 72, 40, 3, 9, 40, .per_frame = true, .with_residual = true),
+    CASE(1, 64, 72, 2, 18, 33, .per_frame = true, ALL_IN(CHANNELS_LAST), .padding = REFLECT),
+    CASE(1, 64, 64, 2, 16, 24, .per_frame = true, .math = CONVSTEP_MATH_FAST, .packed = true),
     /* Fast math, with frames left over and with a short cache. */
     CASE(1, 48, 40, 2, 18, 40, .math = CONVSTEP_MATH_FAST),
     CASE(1, 48, 40, 3, 11, 27, .math = CONVSTEP_MATH_FAST, ALL_IN(CHANNELS_LAST), .with_residual = true,
@@ -96,6 +109,19 @@ Test(conv3d, borders_of_tiny_frames) {
   }
 }
 
+/* The last tile's frame ends at its first, at its last, and at neither pixel. */
+Test(conv3d, every_padding_of_each_axis) {
+  const int64_t sides[][2] = {{2, 2}, {17, 33}, {16, 32}};
+  for (int i = 0; i < CS_COUNT(sides) * 32; i++) {
+    const layout how = i % 2 ? CHANNELS_LAST : DENSE;
+    char label[32];
+    (void)snprintf(label, sizeof label, "padding %d", i);
+    check((conv3d_case){1, 8, 24, 1, sides[i / 32][0], sides[i / 32][1], .padding = i / 2 % 4,
+                        COLUMNS(i / 8 % 4), ALL_IN(how), .data = INTEGERS},
+          label);
+  }
+}
+
 Test(conv3d, one_size_above_65535) {
   check((conv3d_case){65537, 1, 2, 1, 1, 1}, "batch");
   check((conv3d_case){1, 1, 17, 1, 65537, 1}, "height");
@@ -122,6 +148,11 @@ static layout any_layout(uint64_t *random, layout usual) {
   return draw(random, 0, 2) ? usual : (layout)draw(random, DENSE, PAGED);
 }
 
+static convstep_fill any_padding(uint64_t *random, int64_t side) {
+  const convstep_fill padding = (convstep_fill)draw(random, CONVSTEP_FILL_ZEROS, NONE);
+  return padding == REFLECT && side < 2 ? REPLICATE : padding;
+}
+
 Test(conv3d, random_shapes_strides_and_options) {
   for (uint64_t seed = 1; seed <= 120; seed++) {
     uint64_t random = seed << 32;
@@ -139,16 +170,19 @@ Test(conv3d, random_shapes_strides_and_options) {
                      n[4],
                      n[5],
                      .dtype = bits % 4 ? CONVSTEP_BF16 : CONVSTEP_F16,
-                     .missing_frames = (int)draw(&random, 0, 2),
                      .history = bits >> 2 & 1,
-                     .padding = bits >> 3 & 1,
                      .math = bits >> 4 & 1,
                      .no_bias = bits >> 5 & 1,
                      .fp32_bias = bits >> 6 & 1,
                      .packed = bits >> 7 & 1,
                      .with_residual = bits >> 8 & 1,
                      .residual_in_place = (bits >> 9 & 3) == 0,
-                     .no_carry = (bits >> 11 & 3) == 0};
+                     .no_carry = (bits >> 11 & 3) == 0,
+                     .has_column_padding = true,
+                     .per_frame = (bits >> 13 & 7) == 0};
+    c.missing_frames = (int)draw(&random, 0, 2);
+    c.padding = any_padding(&random, c.height);
+    c.column_padding = any_padding(&random, c.width);
     layout *const layouts[] = {&c.x, &c.cache, &c.weight, &c.residual, &c.y, &c.cache_out};
     for (int i = 0; i < CS_COUNT(layouts); i++)
       *layouts[i] = any_layout(&random, usual);

@@ -10,12 +10,12 @@ Test(norm_silu, shapes_layouts_and_types) {
     const layout how = (layout)(i / CS_COUNT(channels));
     char label[32];
     (void)snprintf(label, sizeof label, "case %d", i);
-    check_everywhere(norm_trial(&(norm_case){2, channels[i % CS_COUNT(channels)], 2, 3, 19,
-                                             bits % 3 ? CONVSTEP_BF16 : CONVSTEP_F16,
-                                             .fp32_gamma = how != CHANNELS_LAST && bits >> 8 & 1,
-                                             .in_place = bits >> 9 & 1, .x = how,
-                                             .y = how == FRAMES_FIRST ? CHANNELS_LAST : how}),
-                     false, label);
+    check_everywhere(
+        norm_trial(&(norm_case){
+            2, channels[i % CS_COUNT(channels)], 2, 3, 19, bits % 3 ? CONVSTEP_BF16 : CONVSTEP_F16,
+            .fp32_gamma = how != CHANNELS_LAST && bits >> 8 & 1, .in_place = bits >> 9 & 1, .x = how,
+            .y = how == FRAMES_FIRST ? CHANNELS_LAST : how, .no_activation = (bits >> 10 & 3) == 0}),
+        false, label);
   }
 }
 

@@ -97,3 +97,33 @@ Test(worked_examples, conv3d_history_and_padding) {
     trial_free(&t);
   }
 }
+
+/* The frame is 1 2 3 / 4 5 6 / 7 8 9, and y = 10 * (the pixel above left) + (the pixel below right). */
+Test(worked_examples, conv3d_padding_of_each_axis) {
+  const struct {
+    const char *label;
+    convstep_fill rows, columns;
+    int height, width;
+    float y[9];
+  } frames[] = {
+      {"reflect", CONVSTEP_FILL_REFLECT, CONVSTEP_FILL_REFLECT, 3, 3, {55, 46, 55, 28, 19, 28, 55, 46, 55}},
+      {"none", CONVSTEP_FILL_NONE, CONVSTEP_FILL_NONE, 1, 1, {19}},
+      {"columns alone", CONVSTEP_FILL_NONE, CONVSTEP_FILL_REPLICATE, 1, 3, {18, 19, 29}},
+      {"zeros at the sides",
+       CONVSTEP_FILL_REPLICATE,
+       CONVSTEP_FILL_ZEROS,
+       3,
+       3,
+       {5, 16, 20, 8, 19, 20, 8, 49, 50}}};
+  for (int i = 0; i < CS_COUNT(frames); i++) {
+    trial t = conv3d_trial(&(conv3d_case){
+        1, 1, 1, 1, frames[i].height, frames[i].width, .padding = frames[i].rows, .no_bias = true,
+        .has_column_padding = true, .column_padding = frames[i].columns, .per_frame = true});
+    const convstep_conv3d_args *a = &t.args.conv3d;
+    set(&a->x, 9, (float[]){1, 2, 3, 4, 5, 6, 7, 8, 9});
+    set(&a->weight, 9, (float[9]){[0] = 10, [8] = 1});
+    run_reference(&t);
+    expect_values(&a->y, frames[i].height * frames[i].width, frames[i].y, frames[i].label);
+    trial_free(&t);
+  }
+}

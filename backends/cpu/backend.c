@@ -18,7 +18,8 @@ static convstep_status open_processor(convstep_context *context) {
 #define ROW(row_name, id, driver, row_packing, ...)                                                          \
   &(const cs_kernel) {                                                                                       \
     .name = (row_name), .operation = (id), .unavailable = unavailable, .plan = cs_cpu_plan_##driver,         \
-    .run = cs_cpu_run_##driver, .packing = (row_packing), .detail = &(const cs_cpu_kernel){__VA_ARGS__},     \
+    .print = cs_cpu_print_##driver, .run = cs_cpu_run_##driver, .packing = (row_packing),                    \
+    .detail = &(const cs_cpu_kernel){__VA_ARGS__},                                                           \
   }
 /* Each row has a packing of its own, since the panels' width is the microkernel's. */
 #define CONV3D(name, ...)                                                                                    \
@@ -29,12 +30,12 @@ static convstep_status open_processor(convstep_context *context) {
 
 static const cs_kernel *const kernels[] = {
 #ifdef __x86_64__
-    CONV3D("amx", CS_AMX, &cs_lanes_avx512, &cs_microkernel_amx),
-    CONV3D("avx512bf16", CS_AVX512_BF16, &cs_lanes_avx512, &cs_microkernel_avx512bf16),
-    EVERY_OPERATION("avx512", CS_AVX512, &cs_lanes_avx512),
-    EVERY_OPERATION("avx2", CS_AVX2, &cs_lanes_avx2),
+    CONV3D("amx", CS_AMX, &cs_simd_avx512, &cs_microkernel_amx),
+    CONV3D("avx512bf16", CS_AVX512_BF16, &cs_simd_avx512, &cs_microkernel_avx512bf16),
+    EVERY_OPERATION("avx512", CS_AVX512, &cs_simd_avx512),
+    EVERY_OPERATION("avx2", CS_AVX2, &cs_simd_avx2),
 #endif
-    EVERY_OPERATION("baseline", CS_BASELINE, &cs_lanes_baseline),
+    EVERY_OPERATION("baseline", CS_BASELINE, &cs_simd_baseline),
     NULL};
 
 const cs_backend cs_cpu_backend = {

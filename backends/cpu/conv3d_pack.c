@@ -3,10 +3,10 @@
 
 #include "conv3d.h"
 
-enum { SIDE = CS_BLOCK_WORDS, TAPS = 3 * CS_DIRECT_POINTS, MAX_DEPTH = 2 * CS_BLOCK_WORDS };
+enum { SIDE = CS_BLOCK_WORDS, MAX_DEPTH = 2 * CS_BLOCK_WORDS };
 
 typedef struct {
-  const cs_lanes *lanes;
+  const cs_simd *simd;
   const cs_microkernel *micro;
   const cs_weight *weight;
   bool winograd;
@@ -15,7 +15,8 @@ typedef struct {
 } pack_job;
 
 size_t cs_cpu_weight_bytes(const cs_microkernel *micro, const cs_weight *weight, bool winograd) {
-  return (size_t)(cs_round_up(weight->out_channels, micro->channels) * 3 * cs_points(winograd) *
+  return (size_t)(cs_round_up(weight->out_channels, micro->channels) * weight->taps.frames *
+                  cs_points(weight->taps, winograd) *
                   cs_ceil_div(weight->in_channels, cs_block_channels(micro)) * CS_BLOCK_WORDS * 4);
 }
 
@@ -24,12 +25,15 @@ static void read_filter(const pack_job *job, int64_t out, int64_t block, uint16_
   const cs_weight *w = job->weight;
   const int64_t depth = cs_block_channels(job->micro), first = block * depth;
   const int channels = out < w->out_channels ? (int)cs_min(depth, w->in_channels - first) : 0;
+  const int count = cs_count_taps(w->taps);
   if (channels < depth)
-    memset(taps, 0, (size_t)(TAPS * depth) * sizeof *taps);
-  const int run = w->plain.row == 3 * w->plain.column && w->plain.frame == 3 * w->plain.row ? TAPS : 3;
-  for (int tap = 0; channels > 0 && tap < TAPS; tap += run)
-    job->lanes->copy((cs_matrix){taps + tap * depth, depth, 1},
-                     cs_row_at(&w->plain, (cs_box){out, tap / 9, tap / 3 % 3, 0}, first), run, channels);
+    memset(taps, 0, (size_t)(count * depth) * sizeof *taps);
+  const int run = cs_has_even_taps(w) ? count : w->taps.columns;
+  for (int index = 0; channels > 0 && index < count; index += run) {
+    const cs_tap tap = cs_tap_at(w->taps, index);
+    job->simd->copy((cs_matrix){taps + index * depth, depth, 1},
+                    cs_row_at(&w->view, (cs_coord){out, tap.frame, tap.row, 0}, first), run, channels);
+  }
 }
 
 /* Three taps to Winograd's four points, for `count` values side by side. */
@@ -45,38 +49,40 @@ static void transform(float *restrict u, const float *restrict g, int64_t count)
 /* One time tap of such a filter, to [point][word]. */
 static void make_words(const pack_job *job, const uint16_t *taps, void *words) {
   const int64_t depth = cs_block_channels(job->micro);
+  const int values = (int)depth * cs_spatial_taps(job->weight->taps);
   const bool narrows = job->micro->word_channels == 2;
   if (narrows && !job->winograd) {
-    memcpy(words, taps, (size_t)(CS_DIRECT_POINTS * depth) * sizeof *taps);
+    memcpy(words, taps, (size_t)values * sizeof *taps);
     return;
   }
   float wide[CS_WINOGRAD_POINTS * MAX_DEPTH], across[12 * MAX_DEPTH];
-  job->lanes->widen(job->winograd ? wide : words, taps, job->weight->dtype, (int)(CS_DIRECT_POINTS * depth));
+  job->simd->widen(job->winograd ? wide : words, taps, job->weight->dtype, values);
   if (!job->winograd)
     return;
-  for (int64_t row = 0; row < 3; row++)
-    transform(across + 4 * row * depth, wide + 3 * row * depth, depth);
+  for (int64_t row = 0; row < CS_FILTER_SIDE; row++)
+    transform(across + 4 * row * depth, wide + CS_FILTER_SIDE * row * depth, depth);
   transform(narrows ? wide : words, across, 4 * depth);
   if (narrows)
-    job->lanes->narrow(words, wide, NULL, CONVSTEP_BF16, (int)(CS_WINOGRAD_POINTS * depth));
+    job->simd->narrow(words, wide, NULL, CONVSTEP_BF16, (int)(CS_WINOGRAD_POINTS * depth));
 }
 
 /* The squares of one block and sixteen output channels. */
 static void pack_block(const void *argument, int64_t item, int worker) {
   const pack_job *job = argument;
-  const int64_t width = job->micro->channels, step_words = CS_BLOCK_WORDS * width,
-                points = cs_points(job->winograd);
+  const int64_t width = job->micro->channels, step_words = CS_BLOCK_WORDS * width;
+  const cs_taps extent = job->weight->taps;
+  const int64_t points = cs_points(extent, job->winograd);
   const int64_t first = item / job->blocks * SIDE, block = item % job->blocks;
-  const int64_t point_words = job->winograd ? 3 * job->blocks * step_words : step_words;
-  uint16_t taps[SIDE][TAPS * MAX_DEPTH];
+  const int64_t point_words = job->winograd ? extent.frames * job->blocks * step_words : step_words;
+  uint16_t taps[SIDE][CS_MAX_CONV3D_TAPS * MAX_DEPTH];
   for (int n = 0; n < SIDE; n++)
     read_filter(job, first + n, block, taps[n]);
-  for (int64_t kt = 0; kt < 3; kt++) {
+  for (int64_t kt = 0; kt < extent.frames; kt++) {
     float words[SIDE][CS_WINOGRAD_POINTS + 1][SIDE]; /* the spare point spreads the cache sets */
     for (int n = 0; n < SIDE; n++)
-      make_words(job, taps[n] + kt * CS_DIRECT_POINTS * cs_block_channels(job->micro), words[n]);
-    const int64_t steps =
-        first / width * 3 * job->blocks * points + (kt * job->blocks + block) * (job->winograd ? 1 : points);
+      make_words(job, taps[n] + kt * cs_spatial_taps(extent) * cs_block_channels(job->micro), words[n]);
+    const int64_t steps = first / width * extent.frames * job->blocks * points +
+                          (kt * job->blocks + block) * (job->winograd ? 1 : points);
     uint32_t *to = job->packed + steps * step_words + first % width / SIDE * CS_SQUARE_WORDS;
     for (int point = 0; point < points; point++)
       for (int word = 0; word < CS_BLOCK_WORDS; word++)
@@ -88,7 +94,7 @@ static void pack_block(const void *argument, int64_t item, int worker) {
 void cs_cpu_pack_weights(const convstep_context *context, const cs_kernel *kernel, const cs_weight *weight,
                          bool winograd, int workers, void *buffer) {
   const cs_microkernel *micro = cs_microkernel_of(kernel);
-  const pack_job job = {cs_lanes_of(kernel),
+  const pack_job job = {cs_simd_of(kernel),
                         micro,
                         weight,
                         winograd,

@@ -2,7 +2,7 @@
 #include "conv3d.h"
 
 typedef struct {
-  cs_box at;
+  cs_coord at;
   int64_t rows, columns, channel, channels;
 } window;
 
@@ -22,30 +22,33 @@ static void expect(cs_prefetcher *prefetcher, const cs_volume *v, window w) {
 }
 
 static window window_of(const cs_item *item, int64_t frame, int64_t channel, int64_t end_channel) {
-  const cs_box at = {item->origin.batch, frame, item->origin.row, item->origin.column};
+  const cs_coord at = {item->origin.batch, frame, item->origin.row, item->origin.column};
   return (window){at, item->rows, item->columns, channel, end_channel - channel};
 }
 
-static window with_halo(window w, cs_box size) {
-  const cs_box at = {w.at.batch, w.at.frame, cs_max(w.at.row - 1, 0), cs_max(w.at.column - 1, 0)};
-  return (window){at, cs_min(w.at.row + w.rows + 1, size.row) - at.row,
-                  cs_min(w.at.column + w.columns + 1, size.column) - at.column, w.channel, w.channels};
+/* The source pixels that a window of outputs reads. */
+static window with_halo(const cs_conv3d *p, window w) {
+  const int64_t top = w.at.row - cs_leading_padding(p->rows),
+                left = w.at.column - cs_leading_padding(p->columns);
+  const cs_coord at = {w.at.batch, w.at.frame, cs_max(top, 0), cs_max(left, 0)};
+  return (window){at, cs_min(top + w.rows + CS_HALO, p->rows.size) - at.row,
+                  cs_min(left + w.columns + CS_HALO, p->columns.size) - at.column, w.channel, w.channels};
 }
 
 /* Some channels of a frame that will be packed, and of its place in cache_out. */
 static void expect_frame(cs_prefetcher *prefetcher, const cs_conv3d *p, const cs_item *item,
                          int64_t stream_frame, int64_t channel, int64_t end_channel) {
   const cs_volume frame = cs_stream_volume(p, stream_frame);
-  expect(prefetcher, &frame, with_halo(window_of(item, 0, channel, end_channel), p->size));
+  expect(prefetcher, &frame, with_halo(p, window_of(item, 0, channel, end_channel)));
   if (stream_frame >= p->size.frame)
     expect(prefetcher, &p->cache_out, window_of(item, stream_frame - p->size.frame, channel, end_channel));
 }
 
 /* Spreads the lines over all steps of the panel's products. */
 static void pace(cs_prefetcher *prefetcher, const cs_conv3d_job *job, const cs_item *item) {
-  const int64_t points = job->winograd ? CS_WINOGRAD_POINTS / 4 : CS_DIRECT_POINTS;
-  const int64_t steps =
-      3 * points * job->blocks * cs_ceil_div((int64_t)item->rows * item->columns, job->micro->pixels);
+  const int64_t points = job->winograd ? CS_WINOGRAD_POINTS / 4 : cs_spatial_taps(job->p->weight.taps);
+  const int64_t steps = cs_time_taps(job) * points * job->blocks *
+                        cs_ceil_div((int64_t)item->rows * item->columns, job->micro->pixels);
   int64_t lines = 0;
   for (const cs_region *r = prefetcher->regions; r < prefetcher->regions + prefetcher->count; r++)
     lines += r->planes * r->runs * (r->length / CS_CACHE_LINE + 1);
@@ -64,9 +67,9 @@ void cs_plan_prefetches(const cs_conv3d_job *job, const cs_item *item, const cs_
   const int64_t share = panel - item->first_panel, channel = job->blocks * share / item->panels * depth,
                 end_channel = cs_min(job->blocks * (share + 1) / item->panels * depth, p->in_channels);
   if (frame + 1 < p->size.frame)
-    expect_frame(prefetcher, p, item, frame + 3, channel, end_channel);
+    expect_frame(prefetcher, p, item, frame + cs_time_taps(job), channel, end_channel);
   else if (next->origin.batch < p->size.batch)
-    for (int64_t stream_frame = 0; stream_frame < 3; stream_frame++)
+    for (int64_t stream_frame = 0; stream_frame < cs_time_taps(job); stream_frame++)
       expect_frame(prefetcher, p, next, stream_frame, channel, end_channel);
   pace(prefetcher, job, item);
 }

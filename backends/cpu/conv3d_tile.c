@@ -1,18 +1,19 @@
 /* One item of conv3d's work: a tile of pixels, through all frames.
  *
- * Each frame of the stream is packed once, into a ring of three, as [block][row][column][16 words] with its
- * halo. A spatial tap is then only an offset. For fast math the patch is transformed on the way: each cell
- * of 2 x 2 outputs becomes 16 points, which meet 16 transformed weights, instead of 4 x 9 taps. */
+ * Each frame of the stream is packed once, into a ring with a place for each time tap, as a halo tile:
+ * [block][row][column][16 words]. A spatial tap is then only an offset. For fast math the halo tile is
+ * transformed on the way: each cell of 2 x 2 outputs becomes 16 points, which meet 16 transformed weights,
+ * instead of 4 x 9 taps. */
 #include "conv3d.h"
 #include "element.h"
 
-enum { MAX_LINE = 160, MAX_PANEL = 32, MAX_STEPS = CS_MAX_BLOCKS_AT_ONCE * CS_DIRECT_POINTS };
+enum { MAX_LINE = 160, MAX_PANEL = 32, MAX_STEPS = CS_MAX_BLOCKS_AT_ONCE * CS_MAX_SPATIAL_TAPS };
 
 typedef struct {
   const cs_conv3d_job *job;
-  cs_box origin;
+  cs_coord origin;
   int rows, columns; /* inside the frame */
-  uint32_t *frames, *raw_patch;
+  uint32_t *frames, *untransformed;
   float *sums, *products;
   cs_prefetcher *prefetcher;
 } tile;
@@ -26,9 +27,9 @@ static int64_t sum_words(const cs_conv3d_job *job) {
 
 void cs_lay_out_scratch(cs_conv3d_job *job) {
   const int granule = job->micro->pixel_granule;
-  job->line = (job->winograd ? job->columns : (int)cs_round_up(job->columns, granule)) + 2;
-  const int64_t patch_words = staggered((int64_t)(job->rows + 2) * job->line * CS_BLOCK_WORDS);
-  job->block_words = patch_words;
+  job->line = (job->winograd ? job->columns : (int)cs_round_up(job->columns, granule)) + CS_HALO;
+  const int64_t halo_words = staggered((int64_t)(job->rows + CS_HALO) * job->line * CS_BLOCK_WORDS);
+  job->block_words = halo_words;
   job->frame_words = job->blocks * job->block_words;
   job->scratch_words = sum_words(job);
   if (job->winograd) {
@@ -37,42 +38,42 @@ void cs_lay_out_scratch(cs_conv3d_job *job) {
     job->point_words = staggered(job->blocks * job->block_words);
     job->product_words = staggered((int64_t)job->cells * job->micro->channels);
     job->frame_words = CS_WINOGRAD_POINTS * job->point_words;
-    job->scratch_words += patch_words + CS_WINOGRAD_POINTS * job->product_words;
+    job->scratch_words += halo_words + CS_WINOGRAD_POINTS * job->product_words;
   }
-  job->scratch_words += 3 * job->frame_words;
+  job->scratch_words += cs_time_taps(job) * job->frame_words;
 }
 
-/* One row of one block: the pixels that exist, then the padding at its ends. */
-static void pack_line(const tile *t, const cs_volume *frame, int64_t row, int64_t first_channel,
+/* One padded row of one block: the pixels that exist, then the padding at its ends. */
+static void pack_line(const tile *t, const cs_volume *frame, int padded_row, int64_t first_channel,
                       uint32_t *line) {
   const cs_conv3d_job *job = t->job;
   const cs_conv3d *p = job->p;
   const int depth = cs_block_channels(job->micro),
             channels = (int)cs_min(depth, p->in_channels - first_channel);
-  const int64_t inside = cs_clamp(row, 0, p->size.row - 1);
-  if (inside != row && !p->replicate_padding) {
+  const int row = cs_source_index(p->rows, padded_row);
+  if (row < 0) {
     memset(line, 0, (size_t)job->line * CS_BLOCK_WORDS * 4);
     return;
   }
   _Alignas(64) uint16_t halves[MAX_LINE * CS_BLOCK_WORDS];
   uint16_t *pixels = job->micro->word_channels == 2 ? (uint16_t *)line : halves;
   const size_t pixel_bytes = (size_t)depth * 2;
-  const int64_t begin = t->origin.column == 0,
-                end = cs_min(t->columns + 2, p->size.column - t->origin.column + 1);
+  const int64_t left = t->origin.column - cs_leading_padding(p->columns); /* the column of pixels[0] */
+  const int64_t begin = left < 0, end = cs_min(t->columns + CS_HALO, p->columns.size - left);
   const int64_t zeros_from = channels < depth ? 0 : end;
   memset(pixels + zeros_from * depth, 0, (size_t)(job->line - zeros_from) * pixel_bytes);
-  job->lanes->copy(
-      (cs_matrix){pixels + begin * depth, depth, 1},
-      cs_row_at(frame, (cs_box){t->origin.batch, 0, inside, t->origin.column - 1 + begin}, first_channel),
-      (int)(end - begin), channels);
-  if (begin && p->replicate_padding)
-    memcpy(pixels, pixels + depth, pixel_bytes);
+  job->simd->copy((cs_matrix){pixels + begin * depth, depth, 1},
+                  cs_row_at(frame, (cs_coord){t->origin.batch, 0, row, left + begin}, first_channel),
+                  (int)(end - begin), channels);
+  if (begin && cs_copies_border(p->columns))
+    memcpy(pixels, pixels + (cs_source_index(p->columns, 0) - left) * depth, pixel_bytes);
   else if (begin)
     memset(pixels, 0, pixel_bytes);
-  if (end < job->line && p->replicate_padding)
-    memcpy(pixels + end * depth, pixels + (end - 1) * depth, pixel_bytes);
+  if (end < t->columns + CS_HALO && cs_copies_border(p->columns))
+    memcpy(pixels + end * depth, pixels + (cs_source_index(p->columns, p->columns.size + 1) - left) * depth,
+           pixel_bytes);
   if (pixels == halves)
-    job->lanes->widen((float *)line, halves, p->dtype, job->line * depth);
+    job->simd->widen((float *)line, halves, p->dtype, job->line * depth);
 }
 
 static int cell_rows(const tile *t) { return (t->rows + 1) / 2; }
@@ -83,9 +84,9 @@ static void transform_block(const tile *t, uint32_t *cells) {
   const int64_t row_words = (int64_t)job->line * CS_BLOCK_WORDS, across = cell_columns(t),
                 used = cell_rows(t) * across;
   for (int64_t row = 0; row < cell_rows(t); row++)
-    job->lanes->to_cells(cells + row * across * CS_BLOCK_WORDS, job->point_words,
-                         t->raw_patch + 2 * row * row_words, row_words, (int)across,
-                         job->micro->word_channels);
+    job->simd->to_cells(cells + row * across * CS_BLOCK_WORDS, job->point_words,
+                        t->untransformed + 2 * row * row_words, row_words, (int)across,
+                        job->micro->word_channels);
   const size_t spare_bytes =
       (size_t)(cs_round_up(used, job->micro->pixel_granule) - used) * CS_BLOCK_WORDS * 4;
   for (int point = 0; point < CS_WINOGRAD_POINTS; point++)
@@ -93,7 +94,7 @@ static void transform_block(const tile *t, uint32_t *cells) {
 }
 
 static uint32_t *ring_frame(const tile *t, int64_t stream_frame) {
-  return t->frames + stream_frame % 3 * t->job->frame_words;
+  return t->frames + stream_frame % cs_time_taps(t->job) * t->job->frame_words;
 }
 
 static void pack_frame(const tile *t, int64_t stream_frame) {
@@ -102,10 +103,10 @@ static void pack_frame(const tile *t, int64_t stream_frame) {
   const int rows = job->winograd ? 2 * cell_rows(t) : t->rows;
   for (int64_t block = 0; block < job->blocks; block++) {
     uint32_t *packed = ring_frame(t, stream_frame) + block * job->block_words;
-    uint32_t *patch = job->winograd ? t->raw_patch : packed;
-    for (int64_t row = 0; row < rows + 2; row++)
-      pack_line(t, &frame, t->origin.row - 1 + row, block * cs_block_channels(job->micro),
-                patch + row * job->line * CS_BLOCK_WORDS);
+    uint32_t *halo_tile = job->winograd ? t->untransformed : packed;
+    for (int64_t row = 0; row < rows + CS_HALO; row++)
+      pack_line(t, &frame, (int)(t->origin.row + row), block * cs_block_channels(job->micro),
+                halo_tile + row * job->line * CS_BLOCK_WORDS);
     if (job->winograd)
       transform_block(t, packed);
   }
@@ -120,7 +121,7 @@ static void read_bias(const cs_conv3d_job *job, int64_t panel, float *bias) {
   }
 }
 
-/* Where a block lies in the ring, counting through the three frames that `frame` reads. */
+/* Where a block lies in the ring, counting through the frames that `frame` reads. */
 static int32_t block_offset(const tile *t, int64_t frame, int index) {
   return (int32_t)(ring_frame(t, frame + index / t->job->blocks) - t->frames +
                    index % t->job->blocks * t->job->block_words);
@@ -130,22 +131,25 @@ static void multiply_directly(const tile *t, int64_t frame, int first_block, int
                               const float *bias) {
   const cs_conv3d_job *job = t->job;
   const int64_t width = job->micro->channels, step_words = CS_BLOCK_WORDS * width;
-  const int blocks = 3 * job->blocks;
+  const int blocks = cs_time_taps(job) * job->blocks;
+  const cs_taps taps = job->p->weight.taps;
   int32_t offsets[MAX_STEPS];
   for (int first = first_block; first < blocks; first += job->blocks_at_once) {
     cs_product product = {.prefetcher = t->prefetcher,
                           .start = first == first_block ? bias : NULL,
-                          .weights = job->weights + (panel * blocks + first) * CS_DIRECT_POINTS * step_words,
+                          .weights =
+                              job->weights + (panel * blocks + first) * cs_spatial_taps(taps) * step_words,
                           .offsets = offsets,
                           .pixels = (int)cs_round_up(t->columns, job->micro->pixel_granule)};
     for (int block = first; block < cs_min(first + job->blocks_at_once, blocks); block++) {
       const int32_t corner = block_offset(t, frame, block);
-      for (int tap = 0; tap < CS_DIRECT_POINTS; tap++)
-        offsets[product.steps++] = corner + (tap / 3 * job->line + tap % 3) * CS_BLOCK_WORDS;
+      for (int row = 0; row < taps.rows; row++)
+        for (int column = 0; column < taps.columns; column++)
+          offsets[product.steps++] = corner + (row * job->line + column) * CS_BLOCK_WORDS;
     }
     for (int64_t row = 0; row < t->rows; row++) {
       product.sums = t->sums + row * job->line * width;
-      product.patch = t->frames + row * job->line * CS_BLOCK_WORDS;
+      product.inputs = t->frames + row * job->line * CS_BLOCK_WORDS;
       job->micro->multiply(&product);
     }
   }
@@ -156,7 +160,7 @@ static void multiply_cells(const tile *t, int64_t frame, int first_block, int64_
   static const _Alignas(64) float zeros[MAX_PANEL];
   const cs_conv3d_job *job = t->job;
   const int64_t width = job->micro->channels, step_words = CS_BLOCK_WORDS * width, across = cell_columns(t);
-  const int blocks = 3 * job->blocks, at_once = job->blocks_at_once * CS_DIRECT_POINTS;
+  const int blocks = cs_time_taps(job) * job->blocks, at_once = job->blocks_at_once * CS_MAX_SPATIAL_TAPS;
   int32_t offsets[MAX_STEPS];
   for (int first = first_block; first < blocks; first += at_once) {
     cs_product product = {.prefetcher = t->prefetcher,
@@ -168,14 +172,14 @@ static void multiply_cells(const tile *t, int64_t frame, int first_block, int64_
     for (int point = 0; point < CS_WINOGRAD_POINTS; point++) {
       product.sums = t->products + point * job->product_words;
       product.start = first > first_block ? NULL : point == IN_EVERY_SUM ? bias : zeros;
-      product.patch = t->frames + point * job->point_words;
+      product.inputs = t->frames + point * job->point_words;
       product.weights = job->weights + ((panel * CS_WINOGRAD_POINTS + point) * blocks + first) * step_words;
       job->micro->multiply(&product);
     }
   }
   for (int64_t row = 0; row < cell_rows(t); row++)
-    job->lanes->from_cells(t->sums + 2 * row * job->line * width, job->line * width,
-                           t->products + row * across * width, job->product_words, (int)across, (int)width);
+    job->simd->from_cells(t->sums + 2 * row * job->line * width, job->line * width,
+                          t->products + row * across * width, job->product_words, (int)across, (int)width);
 }
 
 static void write_output(const tile *t, int64_t frame, int64_t panel) {
@@ -187,38 +191,39 @@ static void write_output(const tile *t, int64_t frame, int64_t panel) {
   if (channels < width)
     memset(halves, 0, sizeof halves);
   for (int64_t row = 0; row < t->rows; row++) {
-    const cs_box at = {t->origin.batch, frame, t->origin.row + row, t->origin.column};
+    const cs_coord at = {t->origin.batch, frame, t->origin.row + row, t->origin.column};
     if (p->residual.data)
-      job->lanes->copy(line, cs_row_at(&p->residual, at, panel * width), t->columns, channels);
-    job->lanes->narrow(halves, t->sums + row * job->line * width, p->residual.data ? halves : NULL, p->dtype,
-                       t->columns * width);
-    job->lanes->copy(cs_row_at(&p->y, at, panel * width), line, t->columns, channels);
+      job->simd->copy(line, cs_row_at(&p->residual, at, panel * width), t->columns, channels);
+    job->simd->narrow(halves, t->sums + row * job->line * width, p->residual.data ? halves : NULL, p->dtype,
+                      t->columns * width);
+    job->simd->copy(cs_row_at(&p->y, at, panel * width), line, t->columns, channels);
   }
-}
-
-/* The rows of a tile as wide as the frame mostly follow each other in memory. */
-static int rows_in_a_run(const tile *t, const cs_volume *a, const cs_volume *b) {
-  return a->row == t->columns * a->column && b->row == t->columns * b->column ? t->rows : 1;
 }
 
 static void save_carry(const tile *t, int64_t stream_frame) {
   static uint16_t zero;
   const cs_conv3d *p = t->job->p;
   const cs_volume frame = cs_stream_volume(p, stream_frame), zeros = {.data = &zero};
-  const cs_volume *from = frame.data ? &frame : &zeros;
-  const int rows_at_once = rows_in_a_run(t, from, &p->cache_out);
-  for (cs_box at = t->origin; at.row < t->origin.row + t->rows; at.row += rows_at_once)
-    t->job->lanes->copy(
-        cs_row_at(&p->cache_out, (cs_box){at.batch, stream_frame - p->size.frame, at.row, at.column}, 0),
-        cs_row_at(from, at, 0), rows_at_once * t->columns, (int)p->in_channels);
+  const cs_volume *from = frame.data ? &frame : &zeros, *to = &p->cache_out;
+  const cs_range rows = cs_carried_range(p->rows, (int)t->origin.row, t->rows),
+                 columns = cs_carried_range(p->columns, (int)t->origin.column, t->columns);
+  const int width = columns.end - columns.begin;
+  /* The rows of a tile as wide as the frame mostly follow each other in memory. */
+  const bool one_run = from->row == width * from->column && to->row == width * to->column;
+  const int rows_at_once = one_run ? rows.end - rows.begin : 1;
+  for (cs_coord at = {t->origin.batch, 0, rows.begin, columns.begin}; at.row < rows.end;
+       at.row += rows_at_once)
+    t->job->simd->copy(
+        cs_row_at(to, (cs_coord){at.batch, stream_frame - p->size.frame, at.row, at.column}, 0),
+        cs_row_at(from, at, 0), rows_at_once * width, (int)p->in_channels);
 }
 
 static tile lay_out(const cs_conv3d_job *job, const cs_item *item, int worker, cs_prefetcher *prefetcher) {
   tile t = {job, item->origin, item->rows, item->columns, .prefetcher = prefetcher};
   t.frames = job->scratch + worker * job->scratch_words;
-  t.sums = (float *)(t.frames + 3 * job->frame_words);
+  t.sums = (float *)(t.frames + cs_time_taps(job) * job->frame_words);
   t.products = t.sums + sum_words(job);
-  t.raw_patch = (uint32_t *)(t.products + CS_WINOGRAD_POINTS * job->product_words);
+  t.untransformed = (uint32_t *)(t.products + CS_WINOGRAD_POINTS * job->product_words);
   return t;
 }
 
@@ -228,21 +233,20 @@ void cs_convolve_tile(const void *argument, int64_t item, int worker) {
   cs_prefetcher prefetcher;
   const cs_item here = cs_item_at(job, item), next = cs_item_at(job, item + 1);
   const tile t = lay_out(job, &here, worker, &prefetcher);
-  const int absent = cs_absent_frames(p->history);
   if (job->micro->enter)
     job->micro->enter();
-  for (int64_t newest = 0; newest < p->size.frame + 2; newest++) {
-    if (newest >= absent)
+  for (int64_t newest = 0; newest < p->size.frame + p->history_frames; newest++) {
+    if (newest >= p->absent_frames)
       pack_frame(&t, newest);
     if (newest >= p->size.frame && p->cache_out.data && here.first_panel == 0)
       save_carry(&t, newest);
-    const int64_t frame = newest - 2;
+    const int64_t frame = newest - p->history_frames;
     for (int64_t panel = here.first_panel; frame >= 0 && panel < here.first_panel + here.panels; panel++) {
       _Alignas(64) float bias[MAX_PANEL];
       read_bias(job, panel, bias);
       cs_plan_prefetches(job, &here, &next, frame, panel, &prefetcher);
       (job->winograd ? multiply_cells : multiply_directly)(
-          &t, frame, (int)cs_max(absent - frame, 0) * job->blocks, panel, bias);
+          &t, frame, cs_first_time_tap(p, (int)frame) * job->blocks, panel, bias);
       write_output(&t, frame, panel);
     }
   }

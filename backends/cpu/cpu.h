@@ -37,7 +37,7 @@ typedef struct cs_matrix {
 } cs_matrix;
 
 /* The pixels of a volume from one place on, along W. */
-static inline cs_matrix cs_row_at(const cs_volume *v, cs_box at, int64_t channel) {
+static inline cs_matrix cs_row_at(const cs_volume *v, cs_coord at, int64_t channel) {
   return (cs_matrix){cs_at(v, at.batch, channel, at.frame, at.row, at.column), v->column, v->channel};
 }
 
@@ -45,12 +45,12 @@ static inline cs_matrix cs_row_at(const cs_volume *v, cs_box at, int64_t channel
  * cache line of them: 16 words of one pixel. It meets squares of weights: [word][16 output channels]. */
 enum { CS_BLOCK_WORDS = 16, CS_SQUARE_WORDS = CS_BLOCK_WORDS * CS_BLOCK_WORDS };
 
-/* sums[p][n] += patch[offsets[s] + 16 p + w] . weights[s][n / 16][w][n % 16] for each step s and then each
+/* sums[p][n] += inputs[offsets[s] + 16 p + w] . weights[s][n / 16][w][n % 16] for each step s and then each
  * word w, in an order that depends on nothing else. All pointers but `offsets` are multiples of 64 bytes. */
 typedef struct cs_product {
   float *sums;
   const float *start; /* if not null, each pixel's sums begin as start[n], whatever they held */
-  const uint32_t *patch, *weights;
+  const uint32_t *inputs, *weights;
   const int32_t *offsets;
   int pixels, steps;
   cs_prefetcher *prefetcher; /* which may take a step with each step of the sums held at once */
@@ -68,8 +68,8 @@ typedef struct cs_microkernel {
   void (*multiply)(const cs_product *product);
 } cs_microkernel;
 
-/* The code in lanes/, which is compiled once for each vector width. */
-typedef struct cs_lanes {
+/* The code in simd/, which is compiled once for each vector width. */
+typedef struct cs_simd {
   const cs_microkernel *fma;
   /* Between any strides. */
   void (*copy)(cs_matrix to, cs_matrix from, int pixels, int channels);
@@ -77,35 +77,36 @@ typedef struct cs_lanes {
   void (*widen)(float *to, const uint16_t *from, convstep_dtype dtype, int count);
   void (*narrow)(uint16_t *to, const float *from, const uint16_t *addend, convstep_dtype dtype, int count);
   /* Winograd's F(2x2, 3x3), for a row of `cells`. See conv3d_tile.c. Steps are in words. */
-  void (*to_cells)(uint32_t *cells, int64_t point_step, const uint32_t *patch, int64_t row_step, int count,
+  void (*to_cells)(uint32_t *cells, int64_t point_step, const uint32_t *inputs, int64_t row_step, int count,
                    int word_channels);
   void (*from_cells)(float *sums, int64_t row_step, const float *products, int64_t point_step, int count,
                      int channels);
-  /* `streams`: the outputs are too large to be worth caching. */
+  /* `bypasses_caches`: the outputs are too large to be worth caching. */
   void (*conv1d)(const cs_conv1d *p, int64_t first_row, int64_t rows, int64_t first_channel, int channels,
-                 bool streams);
-  void (*norm_silu)(const cs_norm *p, cs_box first, int pixels);
-} cs_lanes;
+                 bool bypasses_caches);
+  void (*norm_silu)(const cs_norm *p, cs_coord first, int pixels);
+} cs_simd;
 
 enum { CS_CONV1D_SPAN = 2048, CS_NORM_SPAN = 16 }; /* the most channels and pixels of one call above */
 
-extern const cs_lanes cs_lanes_baseline, cs_lanes_avx2, cs_lanes_avx512;
+extern const cs_simd cs_simd_baseline, cs_simd_avx2, cs_simd_avx512;
 extern const cs_microkernel cs_microkernel_avx512bf16, cs_microkernel_amx;
 
 /* A CPU kernel's `detail`. */
 typedef struct cs_cpu_kernel {
   cs_isa isa;
-  const cs_lanes *lanes;
-  const cs_microkernel *microkernel; /* null: the lanes' own */
+  const cs_simd *simd;
+  const cs_microkernel *microkernel; /* null: the one in `simd` */
 } cs_cpu_kernel;
 
-static inline const cs_lanes *cs_lanes_of(const cs_kernel *kernel) {
-  return ((const cs_cpu_kernel *)kernel->detail)->lanes;
+static inline const cs_simd *cs_simd_of(const cs_kernel *kernel) {
+  return ((const cs_cpu_kernel *)kernel->detail)->simd;
 }
 
 #define CS_DECLARE_DRIVER(operation)                                                                         \
   const char *cs_cpu_plan_##operation(const convstep_context *context, const cs_kernel *kernel,              \
                                       const cs_problem *problem, cs_plan *plan);                             \
+  void cs_cpu_print_##operation(const cs_plan *plan, FILE *to);                                              \
   convstep_status cs_cpu_run_##operation(const convstep_context *context, const cs_kernel *kernel,           \
                                          const cs_problem *problem, const cs_plan *plan)
 CS_DECLARE_DRIVER(conv3d);

@@ -33,14 +33,14 @@ static inline void prefetch_to_l1(const uint32_t *words, int lines) {
 }
 
 /* While the core's other thread is busy, nothing hides a tile's way from L2. Three steps in turn read one
- * row of the patch, so each asks for a third of the next row. The last steps ask for the next pixels' first.
+ * row of the inputs, so each asks for a third of the next row. The last steps ask for the next pixels' first.
  */
 static inline void prefetch_operands(cs_product m, int64_t first, int step) {
   enum { STEPS_AHEAD = 2, THIRD = (2 * SIDE + 2) / 3 + 1 };
   const int later = step + STEPS_AHEAD, next_row = step - step % 3 + 3;
   const int64_t row = next_row < m.steps ? m.offsets[next_row] : m.offsets[0] + 2 * SIDE * CS_BLOCK_WORDS;
   prefetch_to_l1(m.weights + (ptrdiff_t)(later < m.steps ? later : later - m.steps) * STEP_WORDS, 2 * SIDE);
-  prefetch_to_l1(m.patch + row + (first + (int64_t)(step % 3) * THIRD) * CS_BLOCK_WORDS, THIRD);
+  prefetch_to_l1(m.inputs + row + (first + (int64_t)(step % 3) * THIRD) * CS_BLOCK_WORDS, THIRD);
 }
 
 static inline __attribute__((always_inline)) void multiply_tile(cs_product m, int64_t first, bool both) {
@@ -55,7 +55,7 @@ static inline __attribute__((always_inline)) void multiply_tile(cs_product m, in
   }
   for (int step = 0; step < m.steps; step++) {
     const uint32_t *weights = m.weights + (ptrdiff_t)step * STEP_WORDS;
-    const uint32_t *pixels = m.patch + m.offsets[step] + first * CS_BLOCK_WORDS;
+    const uint32_t *pixels = m.inputs + m.offsets[step] + first * CS_BLOCK_WORDS;
     prefetch_operands(m, first, step);
     _tile_loadd(4, pixels, ROW_BYTES);
     _tile_loadd(6, weights, ROW_BYTES);

@@ -14,7 +14,7 @@ static inline __attribute__((always_inline)) void multiply_tile(cs_product m, in
   for (int64_t i = 0; i < pixels * VECTORS; i++)
     held[i] = _mm512_load_ps(start + i / VECTORS * start_step + i % VECTORS * 16);
   for (int step = 0; step < m.steps; step++) {
-    const uint32_t *words = m.patch + m.offsets[step] + first * CS_BLOCK_WORDS;
+    const uint32_t *words = m.inputs + m.offsets[step] + first * CS_BLOCK_WORDS;
     const uint32_t *weights = m.weights + (ptrdiff_t)step * VECTORS * CS_SQUARE_WORDS;
     cs_prefetch_step(m.prefetcher);
     for (int word = 0; word < CS_BLOCK_WORDS; word++, weights += 16) {

@@ -14,7 +14,7 @@ typedef struct cs_conv1d_params {
   cs_conv1d conv;
   int lanes;      /* adjacent channels that a thread takes: 1, 2, 4 or 8 */
   int interleave; /* L if a thread's state is one aligned run of lanes * L elements; 0: column by column */
-  bool plain;     /* cs_is_plain_decode, with everything aligned and the weights in the data's type */
+  bool plain;     /* cs_is_common_decode, with everything aligned and the weights in the data's type */
   bool prefetches;
   int period;    /* if not 0, each row is several of this many channels, laid end to end */
   int row_shift; /* a block's threads cover 2^row_shift * lanes channels, of one row or several */

@@ -39,7 +39,7 @@ static int interleave_for(const cs_conv1d *p, int lanes) {
 
 static bool is_plain(const cs_conv1d *p, int lanes) {
   const int interleave = interleave_for(p, lanes);
-  return cs_is_plain_decode(p) && (interleave == 0 || interleave == LAG) && is_planar(&p->x, lanes) &&
+  return cs_is_common_decode(p) && (interleave == 0 || interleave == LAG) && is_planar(&p->x, lanes) &&
          is_planar(&p->y, lanes) && p->weight.dtype == p->x.dtype &&
          is_interleaved(&p->weight, lanes, CS_MAX_TAPS) &&
          (!p->bias.data || (p->bias.dtype == p->x.dtype && is_planar(&p->bias, lanes)));

@@ -7,7 +7,7 @@ static bool is_aligned_stride(int64_t stride, int64_t size) {
   return size == 1 || (stride > 0 && stride % ALIGNED_ELEMENTS == 0 && stride < CONVSTEP_MAX_ELEMENTS / 2);
 }
 
-cs_layout cs_layout_of(const cs_volume *v, int64_t channels, cs_box size) {
+cs_layout cs_layout_of(const cs_volume *v, int64_t channels, cs_coord size) {
   if (!cs_is_aligned(v->data, 16) || !is_aligned_stride(v->batch, size.batch) ||
       !is_aligned_stride(v->frame, size.frame) || !is_aligned_stride(v->row, size.row))
     return CS_STRIDED;
@@ -16,7 +16,7 @@ cs_layout cs_layout_of(const cs_volume *v, int64_t channels, cs_box size) {
   return v->column == 1 && is_aligned_stride(v->channel, channels) ? CS_PLANAR : CS_STRIDED;
 }
 
-cs_layout cs_whole_layout_of(const cs_volume *v, int64_t channels, cs_box size) {
+cs_layout cs_whole_layout_of(const cs_volume *v, int64_t channels, cs_coord size) {
   const cs_layout layout = cs_layout_of(v, channels, size);
   return (layout == CS_PLANAR ? size.column : channels) % ALIGNED_ELEMENTS == 0 ? layout : CS_STRIDED;
 }
@@ -32,8 +32,8 @@ static size_t bytes_of_sets(const cs_weight *weight, int sets) {
 }
 
 size_t cs_filters_bytes(const cs_weight *weight, int sets) {
-  const cs_volume *plain = &weight->plain;
-  const cs_box size = {weight->out_channels, 3, 3, 3};
+  const cs_volume *plain = &weight->view;
+  const cs_coord size = {weight->out_channels, 3, 3, 3};
   /* A layer with a handful of filters runs a fifth faster if they are packed. */
   const bool in_place = sets == CS_DIRECT_SETS && weight->in_channels % CS_CHUNK == 0 &&
                         weight->out_channels >= CS_SWIZZLE_ROWS &&
@@ -44,7 +44,7 @@ size_t cs_filters_bytes(const cs_weight *weight, int sets) {
 
 cudaError_t cs_prepare_filters(const cs_weight *weight, int sets, void *workspace, unsigned *flags,
                                int flag_count, cs_queue queue, cs_filters *filters) {
-  const cs_volume *plain = &weight->plain;
+  const cs_volume *plain = &weight->view;
   const bool packs = cs_filters_bytes(weight, sets) > 0;
   if (packs || weight->format)
     *filters = packed_filters(weight, packs ? workspace : plain->data);

@@ -49,19 +49,25 @@ cudaError_t cs_prepare_filters(const cs_weight *weight, int sets, void *workspac
 /* Which dimension is contiguous, if all others and the address are multiples of 16 bytes. */
 typedef enum cs_layout { CS_STRIDED, CS_PLANAR, CS_CHANNELS_LAST } cs_layout;
 
-cs_layout cs_layout_of(const cs_volume *volume, int64_t channels, cs_box size);
+cs_layout cs_layout_of(const cs_volume *volume, int64_t channels, cs_coord size);
 
 /* The same, but strided unless the contiguous dimension also ends on a multiple of 16 bytes. */
-cs_layout cs_whole_layout_of(const cs_volume *volume, int64_t channels, cs_box size);
+cs_layout cs_whole_layout_of(const cs_volume *volume, int64_t channels, cs_coord size);
 
-static inline cs_box cs_source_size(const cs_conv3d *p, int source) {
-  const cs_box size = {p->size.batch, source == CS_X ? p->size.frame : p->cached_frames, p->size.row,
-                       p->size.column};
+static inline cs_coord cs_source_size(const cs_conv3d *p, int source) {
+  const cs_coord size = {p->size.batch, source == CS_X ? p->size.frame : p->cached_frames, p->size.row,
+                         p->size.column};
   return size;
 }
 
+static inline const char *cs_why_unsupported(const cs_conv3d *p) {
+  const bool serves = p->rows.padding == p->columns.padding && p->rows.padding <= CONVSTEP_FILL_REPLICATE &&
+                      p->weight.taps.frames == CS_MAX_TIME_TAPS;
+  return serves ? NULL : "it takes 3 x 3 x 3 filters with zeros or replicate padding only";
+}
+
 static inline cs_layout cs_carry_layout(const cs_conv3d *p) {
-  const cs_box size = {p->size.batch, 2, p->size.row, p->size.column};
+  const cs_coord size = {p->size.batch, 2, p->size.row, p->size.column};
   return cs_whole_layout_of(&p->cache_out, p->in_channels, size);
 }
 

@@ -29,7 +29,7 @@ __global__ __launch_bounds__(kWarps *kWarp) void prepare(const __grid_constant__
   if (p.sets == 0)
     return;
 
-  const cs_volume &plain = p.weight.plain;
+  const cs_volume &plain = p.weight.view;
   const uint16_t *from = cs_at(&plain, out_channel, chunk * CS_CHUNK, 0, 0, 0);
   const int channels = out_channel < p.weight.out_channels ? p.weight.in_channels - chunk * CS_CHUNK : 0;
   uint16_t *filter = filters[warp];
@@ -49,13 +49,13 @@ __global__ __launch_bounds__(kWarps *kWarp) void prepare(const __grid_constant__
                  swizzled<CS_CHUNK_BYTES>(out_channel * CS_CHUNK_BYTES + lane % 4 * 16) / 2;
   for (int row = lane / 4; row < 9 * p.sets; row += kWarp / 4) {
     const int set = row / 9, tap = row % 9, first = lane % 4 * 8;
-    Quad quad;
+    Vec128 quad;
     CS_UNROLL
     for (int i = 0; i < 4; i++) {
       const uint16_t *taps = filter + (first + 2 * i) * kTaps;
       quad.word[i] = value_of(taps, set, tap) | value_of(taps + kTaps, set, tap) << 16;
     }
-    *reinterpret_cast<Quad *>(to + set * p.packed.set + tap * p.packed.tap) = quad;
+    *reinterpret_cast<Vec128 *>(to + set * p.packed.set + tap * p.packed.tap) = quad;
   }
 }
 

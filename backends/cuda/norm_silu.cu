@@ -10,17 +10,19 @@ CS_DEVICE float scale_for(float squares, int64_t channels) {
   return sqrtf(static_cast<float>(channels)) * rsqrtf(squares < 1e-24F ? 1e-24F : squares);
 }
 
+CS_DEVICE float activate(const cs_norm &norm, float value) { return norm.silu ? silu(value) : value; }
+
 // Channels-last, in one pass: a pixel stays in its team's registers between the sum and the scaling.
 template <class Type>
 __global__ __launch_bounds__(CS_NORM_THREADS) void norm_in_teams(const __grid_constant__ cs_norm_params p) {
   const int64_t pixel = int64_t{blockIdx.x} * (CS_NORM_THREADS / p.team) + threadIdx.x / p.team;
   const int member = threadIdx.x % p.team, quads = pixel < p.pixels ? p.norm.channels / 8 : 0;
-  const Quad *x =
-      reinterpret_cast<const Quad *>(static_cast<const uint16_t *>(p.norm.x.data) + pixel * p.x_step);
-  Quad *y = reinterpret_cast<Quad *>(static_cast<uint16_t *>(p.norm.y.data) + pixel * p.y_step);
+  const Vec128 *x =
+      reinterpret_cast<const Vec128 *>(static_cast<const uint16_t *>(p.norm.x.data) + pixel * p.x_step);
+  Vec128 *y = reinterpret_cast<Vec128 *>(static_cast<uint16_t *>(p.norm.y.data) + pixel * p.y_step);
   wait_for_earlier_kernels();
 
-  Quad held[CS_NORM_QUADS] = {};
+  Vec128 held[CS_NORM_QUADS] = {};
   CS_UNROLL
   for (int i = 0; i < CS_NORM_QUADS; i++)
     if (i * p.team + member < quads)
@@ -40,12 +42,13 @@ __global__ __launch_bounds__(CS_NORM_THREADS) void norm_in_teams(const __grid_co
     const int quad = i * p.team + member;
     if (quad >= quads)
       break;
-    const Quad gamma = static_cast<const Quad *>(p.norm.gamma)[quad];
+    const Vec128 gamma = static_cast<const Vec128 *>(p.norm.gamma)[quad];
     CS_UNROLL
     for (int j = 0; j < 4; j++) {
       const uint32_t pair = held[i].word[j], gains = gamma.word[j];
-      held[i].word[j] = Type::round_pair(silu(Type::widen(pair) * scale * Type::widen(gains)),
-                                         silu(Type::widen_high(pair) * scale * Type::widen_high(gains)));
+      held[i].word[j] =
+          Type::round_pair(activate(p.norm, Type::widen(pair) * scale * Type::widen(gains)),
+                           activate(p.norm, Type::widen_high(pair) * scale * Type::widen_high(gains)));
     }
     y[quad] = held[i];
   }
@@ -59,7 +62,7 @@ __global__ __launch_bounds__(CS_NORM_THREADS) void norm_by_thread(const __grid_c
   wait_for_earlier_kernels();
   if (pixel >= p.pixels)
     return;
-  const cs_box at = cs_position_of(pixel, n.size);
+  const cs_coord at = cs_position_of(pixel, n.size);
   const uint16_t *x = cs_at(&n.x, at.batch, 0, at.frame, at.row, at.column);
   uint16_t *y = cs_at(&n.y, at.batch, 0, at.frame, at.row, at.column);
   const int channels = static_cast<int>(n.channels);
@@ -70,7 +73,7 @@ __global__ __launch_bounds__(CS_NORM_THREADS) void norm_by_thread(const __grid_c
   const float scale = scale_for(squares, channels);
   for (int c = 0; c < channels; c++) {
     const float gain = load_parameter<Type>(n.gamma, n.gamma_dtype, c * n.gamma_stride);
-    y[c * n.y.channel] = Type::round(silu(Type::widen(x[c * n.x.channel]) * scale * gain));
+    y[c * n.y.channel] = Type::round(activate(n, Type::widen(x[c * n.x.channel]) * scale * gain));
   }
 }
 

@@ -5,7 +5,7 @@
 #include "norm_silu.h"
 
 /* The distance from each pixel to the next in an aligned channels-last volume; 0 if there is no one such. */
-static int64_t pixel_step(const cs_volume *v, int64_t channels, cs_box size) {
+static int64_t pixel_step(const cs_volume *v, int64_t channels, cs_coord size) {
   const int64_t sizes[] = {size.column, size.row, size.frame, size.batch};
   const int64_t strides[] = {v->column, v->row, v->frame, v->batch};
   int64_t step = 0, pixels = 1;
@@ -20,7 +20,7 @@ static int64_t pixel_step(const cs_volume *v, int64_t channels, cs_box size) {
 }
 
 static cs_norm_params choose(const cs_norm *p) {
-  cs_norm_params k = {*p, cs_box_count(p->size), 0, pixel_step(&p->x, p->channels, p->size),
+  cs_norm_params k = {*p, cs_count_pixels(p->size), 0, pixel_step(&p->x, p->channels, p->size),
                       pixel_step(&p->y, p->channels, p->size)};
   const bool wide_gamma = p->gamma_dtype == p->dtype && p->gamma_stride == 1 && cs_is_aligned(p->gamma, 16);
   for (int team = 32; k.x_step && k.y_step && wide_gamma && team > 0; team /= 2)

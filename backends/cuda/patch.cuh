@@ -34,7 +34,7 @@ struct Nearest {
   bool counts;
 
   CS_DEVICE Nearest(const cs_conv3d &p, int wanted, int size)
-      : index(min(max(wanted, 0), size - 1)), counts(p.replicate_padding | index == wanted) {}
+      : index(min(max(wanted, 0), size - 1)), counts(cs_copies_border(p.rows) | index == wanted) {}
 };
 
 // The first of a chunk's channels at a pixel of a patch, or null where that pixel is zeros.
@@ -52,8 +52,8 @@ template <class T> CS_DEVICE void advance(T *&pointer, int64_t elements) {
 }
 
 // The low or the high halves of eight words.
-CS_DEVICE Quad join_halves(const uint32_t *words, bool high) {
-  Quad quad;
+CS_DEVICE Vec128 join_halves(const uint32_t *words, bool high) {
+  Vec128 quad;
   CS_UNROLL
   for (int i = 0; i < 4; i++)
     quad.word[i] = __byte_perm(words[2 * i], words[2 * i + 1], high ? 0x7632 : 0x5410);
@@ -78,7 +78,7 @@ struct Gathered {
     }
   }
 
-  CS_DEVICE Quad group(int g) const { return join_halves(elements + g * kGroup, false); }
+  CS_DEVICE Vec128 group(int g) const { return join_halves(elements + g * kGroup, false); }
 };
 
 // The frame of cache_out that a tile writes from its patches of stream frame `t`, or a negative number.
@@ -108,10 +108,10 @@ CS_DEVICE void save_patch(const cs_conv3d &p, const cs_volume &out, cs_layout la
     if (whole_groups) {
 #pragma unroll 1
       for (int top = 0; top < rows; top += kBatch) {
-        Quad quads[kBatch];
+        Vec128 quads[kBatch];
         CS_UNROLL
         for (int row = 0; row < kBatch; row++)
-          quads[row] = zeros ? Quad{} : load_shared(patch.address(top + row + 1, column + 1, group));
+          quads[row] = zeros ? Vec128{} : load_shared(patch.address(top + row + 1, column + 1, group));
         CS_UNROLL
         for (int row = 0; row < kBatch; row++, to += out.row)
           if (top + row < rows)
@@ -121,7 +121,7 @@ CS_DEVICE void save_patch(const cs_conv3d &p, const cs_volume &out, cs_layout la
     }
 #pragma unroll 1
     for (int row = 0; row < rows; row++, to += out.row) {
-      const Quad quad = zeros ? Quad{} : load_shared(patch.address(row + 1, column + 1, group));
+      const Vec128 quad = zeros ? Vec128{} : load_shared(patch.address(row + 1, column + 1, group));
       uint16_t *element = to;
       CS_UNROLL
       for (int c = 0; c < kGroup; c++, advance(element, out.channel))

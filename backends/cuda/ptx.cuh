@@ -12,7 +12,7 @@ constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = ~0U;
 
 // Sixteen bytes: eight 16-bit elements, or a thread's share of four 8 x 8 matrices.
-struct alignas(16) Quad {
+struct alignas(16) Vec128 {
   uint32_t word[4];
 };
 
@@ -47,16 +47,16 @@ CS_DEVICE uint32_t load_element(const uint16_t *from) {
   return element;
 }
 
-CS_DEVICE Quad load_quad(const uint16_t *from) {
-  Quad q;
+CS_DEVICE Vec128 load_quad(const uint16_t *from) {
+  Vec128 q;
   asm volatile("ld.global.nc.v4.b32 {%0,%1,%2,%3}, [%4];"
                : "=r"(q.word[0]), "=r"(q.word[1]), "=r"(q.word[2]), "=r"(q.word[3])
                : "l"(from));
   return q;
 }
 
-CS_DEVICE Quad load_shared(uint32_t address) {
-  Quad q;
+CS_DEVICE Vec128 load_shared(uint32_t address) {
+  Vec128 q;
   asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];"
                : "=r"(q.word[0]), "=r"(q.word[1]), "=r"(q.word[2]), "=r"(q.word[3])
                : "r"(address)
@@ -64,7 +64,7 @@ CS_DEVICE Quad load_shared(uint32_t address) {
   return q;
 }
 
-CS_DEVICE void store_shared(uint32_t address, const Quad &q) {
+CS_DEVICE void store_shared(uint32_t address, const Vec128 &q) {
   asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};" ::"r"(address), "r"(q.word[0]), "r"(q.word[1]),
                "r"(q.word[2]), "r"(q.word[3])
                : "memory");
@@ -85,8 +85,8 @@ CS_DEVICE void store_shared_element(uint32_t address, uint16_t element) {
 }
 
 // Lane 8m + i gives the address of row i of matrix m.
-template <bool Transposed> CS_DEVICE Quad load_matrices(uint32_t address) {
-  Quad q;
+template <bool Transposed> CS_DEVICE Vec128 load_matrices(uint32_t address) {
+  Vec128 q;
   if constexpr (Transposed)
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
                  : "=r"(q.word[0]), "=r"(q.word[1]), "=r"(q.word[2]), "=r"(q.word[3])
@@ -111,7 +111,7 @@ CS_DEVICE void copy_async_or_zeros(uint32_t to, const void *from, bool present) 
 }
 
 // Leaves the caches to what will be read again.
-CS_DEVICE void store_past_caches(void *to, const Quad &q) {
+CS_DEVICE void store_past_caches(void *to, const Vec128 &q) {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   asm volatile("st.global.L1::no_allocate.L2::cache_hint.v4.b32 [%0], {%1,%2,%3,%4}, %5;" ::"l"(to),

@@ -10,11 +10,17 @@ static float silu(float z) { return z / (1 + expf(-z)); }
 /* ---- conv3d ---- */
 
 static cs_volume dense_weight(const cs_weight *weight, void *data) {
-  return (cs_volume){data, weight->in_channels * 27, 27, 9, 3, 1};
+  const cs_taps taps = weight->taps;
+  return (cs_volume){data,
+                     (int64_t)weight->in_channels * cs_count_taps(taps),
+                     cs_count_taps(taps),
+                     cs_spatial_taps(taps),
+                     taps.columns,
+                     1};
 }
 
 static size_t packed_bytes(const cs_kernel *kernel, const cs_weight *weight) {
-  return (size_t)(weight->out_channels * weight->in_channels * 27) * sizeof(uint16_t);
+  return (size_t)(weight->out_channels * dense_weight(weight, NULL).batch) * sizeof(uint16_t);
 }
 
 static convstep_status pack(const convstep_context *context, const cs_kernel *kernel, const cs_weight *weight,
@@ -22,22 +28,24 @@ static convstep_status pack(const convstep_context *context, const cs_kernel *ke
   uint16_t *next = buffer;
   for (int64_t o = 0; o < weight->out_channels; o++)
     for (int64_t i = 0; i < weight->in_channels; i++)
-      for (int tap = 0; tap < 27; tap++)
-        *next++ = *cs_at(&weight->plain, o, i, tap / 9, tap / 3 % 3, tap % 3);
+      for (int index = 0; index < cs_count_taps(weight->taps); index++) {
+        const cs_tap tap = cs_tap_at(weight->taps, index);
+        *next++ = *cs_at(&weight->view, o, i, tap.frame, tap.row, tap.column);
+      }
   return CONVSTEP_OK;
 }
 
-static float convolve(const cs_conv3d *p, const cs_volume *weight, cs_box at, int64_t o) {
+static float convolve(const cs_conv3d *p, const cs_volume *weight, cs_coord at, int64_t o) {
   float sum = p->bias ? cs_load(p->bias, p->bias_dtype, o * p->bias_stride) : 0;
-  for (int tap = 0; tap < 27; tap++) {
-    const int kt = tap / 9, kh = tap / 3 % 3, kw = tap % 3;
-    const cs_volume frame = cs_stream_volume(p, at.frame + kt);
-    const int64_t h = cs_clamp(at.row + kh - 1, 0, p->size.row - 1);
-    const int64_t w = cs_clamp(at.column + kw - 1, 0, p->size.column - 1);
-    const bool outside = h != at.row + kh - 1 || w != at.column + kw - 1;
-    if (!frame.data || (outside && !p->replicate_padding))
+  for (int index = 0; index < cs_count_taps(p->weight.taps); index++) {
+    const cs_tap tap = cs_tap_at(p->weight.taps, index);
+    const cs_volume frame = cs_stream_volume(p, at.frame + tap.frame);
+    const int h = cs_source_index(p->rows, (int)at.row + tap.row);
+    const int w = cs_source_index(p->columns, (int)at.column + tap.column);
+    if (!frame.data || h < 0 || w < 0)
       continue;
-    const uint16_t *pixel = cs_at(&frame, at.batch, 0, 0, h, w), *filter = cs_at(weight, o, 0, kt, kh, kw);
+    const uint16_t *pixel = cs_at(&frame, at.batch, 0, 0, h, w);
+    const uint16_t *filter = cs_at(weight, o, 0, tap.frame, tap.row, tap.column);
     for (int64_t i = 0; i < p->in_channels; i++)
       sum += cs_load(filter, p->dtype, i * weight->channel) * cs_load(pixel, p->dtype, i * frame.channel);
   }
@@ -49,17 +57,16 @@ static float convolve(const cs_conv3d *p, const cs_volume *weight, cs_box at, in
 static convstep_status conv3d(const convstep_context *context, const cs_kernel *kernel,
                               const cs_problem *problem, const cs_plan *plan) {
   const cs_conv3d *p = &problem->conv3d;
-  const cs_volume weight =
-      p->weight.format ? dense_weight(&p->weight, p->weight.plain.data) : p->weight.plain;
-  for (int64_t pixel = 0; pixel < cs_box_count(p->size); pixel++) {
-    const cs_box at = cs_position_of(pixel, p->size);
+  const cs_volume weight = p->weight.format ? dense_weight(&p->weight, p->weight.view.data) : p->weight.view;
+  for (int64_t pixel = 0; pixel < cs_count_pixels(p->size); pixel++) {
+    const cs_coord at = cs_position_of(pixel, p->size);
     for (int64_t o = 0; o < p->out_channels; o++)
       cs_store(p->y.data, p->y_dtype, cs_offset(&p->y, at.batch, o, at.frame, at.row, at.column),
                convolve(p, &weight, at, o));
   }
-  const cs_box carry = {p->size.batch, 2, p->size.row, p->size.column};
-  for (int64_t pixel = 0; p->cache_out.data && pixel < cs_box_count(carry); pixel++) {
-    const cs_box at = cs_position_of(pixel, carry);
+  const cs_coord carry = cs_input_size(p, CS_CARRY_FRAMES);
+  for (int64_t pixel = 0; p->cache_out.data && pixel < cs_count_pixels(carry); pixel++) {
+    const cs_coord at = cs_position_of(pixel, carry);
     const cs_volume frame = cs_stream_volume(p, p->size.frame + at.frame);
     for (int64_t i = 0; i < p->in_channels; i++)
       *cs_at(&p->cache_out, at.batch, i, at.frame, at.row, at.column) =
@@ -127,8 +134,8 @@ static convstep_status conv1d(const convstep_context *context, const cs_kernel *
 static convstep_status norm_silu(const convstep_context *context, const cs_kernel *kernel,
                                  const cs_problem *problem, const cs_plan *plan) {
   const cs_norm *p = &problem->norm;
-  for (int64_t pixel = 0; pixel < cs_box_count(p->size); pixel++) {
-    const cs_box at = cs_position_of(pixel, p->size);
+  for (int64_t pixel = 0; pixel < cs_count_pixels(p->size); pixel++) {
+    const cs_coord at = cs_position_of(pixel, p->size);
     const uint16_t *x = cs_at(&p->x, at.batch, 0, at.frame, at.row, at.column);
     float squares = 0;
     for (int64_t c = 0; c < p->channels; c++)
@@ -136,8 +143,9 @@ static convstep_status norm_silu(const convstep_context *context, const cs_kerne
     const float norm = sqrtf(squares) < 1e-12F ? 1e-12F : sqrtf(squares);
     for (int64_t c = 0; c < p->channels; c++) {
       const float gain = sqrtf((float)p->channels) * cs_load(p->gamma, p->gamma_dtype, c * p->gamma_stride);
+      const float normed = cs_load(x, p->dtype, c * p->x.channel) / norm * gain;
       cs_store(p->y.data, p->y_dtype, cs_offset(&p->y, at.batch, c, at.frame, at.row, at.column),
-               silu(cs_load(x, p->dtype, c * p->x.channel) / norm * gain));
+               p->silu ? silu(normed) : normed);
     }
   }
   return CONVSTEP_OK;

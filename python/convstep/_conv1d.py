@@ -29,7 +29,7 @@ def _new_output(x: Tensor) -> Tensor:
 def _decode(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     context, stream = place(x)
     y, state_out = _new_output(x), torch.empty_like(state)
-    _native.conv1d(context, stream, x, state, weight, bias, y, state_out, True)
+    _native.conv1d_decode_step(context, stream, x, state, weight, bias, y, state_out)
     return y, state_out
 
 
@@ -70,7 +70,7 @@ def _update(
     context, stream = place(x)
     y = _new_output(x)
     try:
-        _native.conv1d(context, stream, x, conv_state, weight, bias, y, conv_state, silu, slots, ring)
+        _native.conv1d_update(context, stream, x, conv_state, weight, bias, y, silu, slots, ring)
     except (TypeError, ValueError) as error:
         raise renamed(error, ring_positions="cache_seqlens") from None
     increment_version(conv_state)  # so that autograd refuses a saved copy that this has overwritten

@@ -11,7 +11,8 @@ from torch import Tensor
 from . import _native
 from ._runtime import choose, empty_clip_like, expect_tensor, is_traced, is_unrounded, place
 
-FILLS: dict[object, int] = {"zeros": 0, "replicate": 1}
+HISTORIES: dict[object, int] = {"zeros": 0, "replicate": 1}
+PADDINGS = HISTORIES | {"reflect": 2, "none": 3}
 MATH: dict[object, int] = {"exact": 0, "fast": 1}
 
 # A registered op takes tensors alone, so the library's record of each live buffer is found by its address.
@@ -24,6 +25,7 @@ class PackedWeight:
 
     _buffer: Tensor
     _out_channels: int
+    _time_taps: int
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a PackedWeight cannot be copied or saved: keep the weight, and pack it again")
@@ -34,12 +36,12 @@ def _bytes_on(device: torch.device, count: int) -> Tensor:
 
 
 def pack_weight(weight: Tensor, *, math: str = "exact") -> PackedWeight:
-    """Packs a (Cout, Cin, 3, 3, 3) weight once, to save each step that work.
+    """Packs a (Cout, Cin, 3 or 1, 3, 3) weight once, to save each step that work.
 
     Later changes to `weight` are not seen. Steps can use fast math only if it was asked for here too.
     Call it outside compiled code.
     """
-    expect_tensor("weight", weight, 5, "(Cout, Cin, 3, 3, 3)")
+    expect_tensor("weight", weight, 5, "(Cout, Cin, 3 or 1, 3, 3)")
     buffer, record = _native.pack(
         *place(weight, "weight"),
         weight.detach(),
@@ -48,12 +50,36 @@ def pack_weight(weight: Tensor, *, math: str = "exact") -> PackedWeight:
     )
     _records[buffer.data_ptr()] = record
     weakref.finalize(buffer, _records.pop, buffer.data_ptr())
-    return PackedWeight(buffer, weight.shape[0])
+    return PackedWeight(buffer, weight.shape[0], weight.shape[2])
 
 
-def _outputs(x: Tensor, out_channels: int, return_cache: bool) -> tuple[Tensor, Tensor]:
-    y = empty_clip_like(x, out_channels, x.shape[2], torch.float32 if is_unrounded() else x.dtype)
-    return y, empty_clip_like(x, x.shape[1], 2 if return_cache else 0, x.dtype)
+def _paddings(padding: object) -> tuple[int, int]:
+    if not isinstance(padding, (tuple, list)):
+        both = choose("padding", padding, PADDINGS)
+        return both, both
+    if len(padding) != 2:
+        raise ValueError(f"padding is {padding!r}, expected one mode, or two as (rows, columns)")
+    return choose("padding[0]", padding[0], PADDINGS), choose("padding[1]", padding[1], PADDINGS)
+
+
+def _output_side(side: int, padding: int) -> int:
+    """A side that is too short is the library's to refuse."""
+    return side - 2 if padding == PADDINGS["none"] and side >= 2 else side
+
+
+def _outputs(
+    x: Tensor, out_channels: int, row_padding: int, column_padding: int, return_cache: bool
+) -> tuple[Tensor, Tensor]:
+    batch, channels, frames, height, width = x.shape
+    shape = (
+        batch,
+        out_channels,
+        frames,
+        _output_side(height, row_padding),
+        _output_side(width, column_padding),
+    )
+    y = empty_clip_like(x, shape, torch.float32 if is_unrounded() else x.dtype)
+    return y, empty_clip_like(x, (batch, channels, 2 if return_cache else 0, height, width), x.dtype)
 
 
 def _step(
@@ -64,7 +90,8 @@ def _step(
     residual: Tensor | None,
     packed_channels: int,
     history: int,
-    padding: int,
+    row_padding: int,
+    column_padding: int,
     math: int,
     return_cache: bool,
 ) -> tuple[Tensor, Tensor]:
@@ -72,7 +99,7 @@ def _step(
     record = _records.get(weight.data_ptr()) if packed_channels else None
     if packed_channels and not record:
         raise ValueError("weight was packed, and has since been copied, moved or loaded: pack it again")
-    y, cache_out = _outputs(x, packed_channels or weight.shape[0], return_cache)
+    y, cache_out = _outputs(x, packed_channels or weight.shape[0], row_padding, column_padding, return_cache)
     _native.conv3d(
         *place(x),
         x,
@@ -84,7 +111,8 @@ def _step(
         y,
         cache_out if return_cache else None,
         history,
-        padding,
+        row_padding,
+        column_padding,
         math,
         partial(_bytes_on, x.device),
     )
@@ -95,8 +123,8 @@ _op = torch.library.custom_op(
     "convstep::conv3d_cache_step", _step, mutates_args=(), tags=[torch.Tag.needs_fixed_stride_order]
 )
 _op.register_fake(
-    lambda x, cache, weight, bias, residual, packed_channels, history, padding, math, return_cache: _outputs(
-        x, packed_channels or weight.shape[0], return_cache
+    lambda x, cache, weight, bias, residual, packed_channels, history, rows, columns, math, return_cache: (
+        _outputs(x, packed_channels or weight.shape[0], rows, columns, return_cache)
     )
 )
 
@@ -109,7 +137,7 @@ def causal_conv3d_cache_step(
     bias: Tensor | None = ...,
     *,
     history: str = ...,
-    padding: str = ...,
+    padding: str | tuple[str, str] = ...,
     residual: Tensor | None = ...,
     return_cache: Literal[True] = ...,
     math: str = ...,
@@ -122,7 +150,7 @@ def causal_conv3d_cache_step(
     bias: Tensor | None = ...,
     *,
     history: str = ...,
-    padding: str = ...,
+    padding: str | tuple[str, str] = ...,
     residual: Tensor | None = ...,
     return_cache: bool,
     math: str = ...,
@@ -134,7 +162,7 @@ def causal_conv3d_cache_step(
     bias: Tensor | None = None,
     *,
     history: str = "zeros",
-    padding: str = "zeros",
+    padding: str | tuple[str, str] = "zeros",
     residual: Tensor | None = None,
     return_cache: bool = True,
     math: str = "exact",
@@ -144,10 +172,13 @@ def causal_conv3d_cache_step(
     Args:
         x: (B, Cin, Tc, H, W) in bfloat16 or float16, with any strides.
         cache: the 0 to 2 frames before `x`, oldest first.
-        weight: (Cout, Cin, 3, 3, 3), or the result of `pack_weight`.
+        weight: (Cout, Cin, 3 or 1, 3, 3), or the result of `pack_weight`. With one time tap each frame is
+            convolved on its own: `cache` must be None, and so is the one returned.
         bias: (Cout), in the type of `x` or in float32.
         history: what stands in for missing frames: "zeros", or "replicate" for the oldest one given.
-        padding: what lies outside the frame: "zeros", or "replicate" for the nearest pixel.
+        padding: what lies outside the frame: "zeros", "replicate" or "reflect", as in `F.pad`. With "none",
+            `x` and the caches include a border of one pixel, and `y` is two smaller. A tuple gives the modes
+            for the rows and for the columns.
         residual: shaped like `y`, and added before its one rounding.
         return_cache: if false, no cache is written and None is returned for it.
         math: "exact" gives the same bits however the stream is cut; "fast" permits fewer multiplies.
@@ -155,10 +186,11 @@ def causal_conv3d_cache_step(
     step = _op if is_traced(x, cache, weight, bias, residual) else _step
     expect_tensor("x", x, 5, "(B, Cin, Tc, H, W)")
     if isinstance(weight, PackedWeight):
-        values, packed_channels = weight._buffer, weight._out_channels
+        values, packed_channels, time_taps = weight._buffer, weight._out_channels, weight._time_taps
     else:
-        expect_tensor("weight", weight, 5, "(Cout, Cin, 3, 3, 3)")
-        values, packed_channels = weight, 0
+        expect_tensor("weight", weight, 5, "(Cout, Cin, 3 or 1, 3, 3)")
+        values, packed_channels, time_taps = weight, 0, weight.shape[2]
+    return_cache = bool(return_cache and time_taps > 1)
     y, cache_out = step(
         x,
         cache,
@@ -166,9 +198,9 @@ def causal_conv3d_cache_step(
         bias,
         residual,
         packed_channels,
-        choose("history", history, FILLS),
-        choose("padding", padding, FILLS),
+        choose("history", history, HISTORIES),
+        *_paddings(padding),
         choose("math", math, MATH),
-        bool(return_cache),
+        return_cache,
     )
     return y, cache_out if return_cache else None

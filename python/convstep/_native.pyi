@@ -25,14 +25,15 @@ def conv3d(
     y: Tensor,
     cache_out: Tensor | None,
     history: int,
-    padding: int,
+    row_padding: int,
+    column_padding: int,
     math: int,
     allocate: Callable[[int], Tensor],
     /,
 ) -> None:
     """With a `record`, `weight` is the buffer that it refers to."""
 
-def conv1d(
+def conv1d_decode_step(
     context: Context,
     stream: int,
     x: Tensor,
@@ -41,16 +42,40 @@ def conv1d(
     bias: Tensor | None,
     y: Tensor,
     state_out: Tensor,
+    /,
+) -> None: ...
+def conv1d_update(
+    context: Context,
+    stream: int,
+    x: Tensor,
+    state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    y: Tensor,
     silu: bool,
-    slots: Tensor | None = ...,
-    ring_positions: Tensor | None = ...,
-    accepted_tokens: Tensor | None = ...,
-    token_offsets: Tensor | None = ...,
-    read_choice: Tensor | None = ...,
-    write_choice: Tensor | None = ...,
-    null_slot: int = ...,
+    slots: Tensor | None,
+    ring_positions: Tensor | None,
     /,
 ) -> None:
-    """With all arguments, the history is the first columns and padding rows are left alone."""
+    """In place. The history is a slot's last columns, and padding rows get zeros."""
 
-def norm_silu(context: Context, stream: int, x: Tensor, gamma: Tensor, y: Tensor, /) -> None: ...
+def vllm_conv1d_update(
+    context: Context,
+    stream: int,
+    x: Tensor,
+    state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    y: Tensor,
+    silu: bool,
+    slots: Tensor | None,
+    accepted_tokens: Tensor | None,
+    token_offsets: Tensor | None,
+    read_choice: Tensor | None,
+    write_choice: Tensor | None,
+    null_slot: int,
+    /,
+) -> None:
+    """In place. The history is a slot's first columns, and padding rows are left alone."""
+
+def norm_silu(context: Context, stream: int, x: Tensor, gamma: Tensor, y: Tensor, silu: bool, /) -> None: ...

@@ -4,16 +4,17 @@ import torch
 from torch import Tensor
 
 from . import _native
-from ._runtime import empty_clip_like, expect_tensor, is_traced, is_unrounded, place
+from ._conv1d import ACTIVATIONS
+from ._runtime import choose, empty_clip_like, expect_tensor, is_traced, is_unrounded, place
 
 
-def _output(x: Tensor, gamma: Tensor) -> Tensor:
-    return empty_clip_like(x, x.shape[1], x.shape[2], torch.float32 if is_unrounded() else x.dtype)
+def _output(x: Tensor, gamma: Tensor, silu: bool) -> Tensor:
+    return empty_clip_like(x, x.shape, torch.float32 if is_unrounded() else x.dtype)
 
 
-def _norm_silu(x: Tensor, gamma: Tensor) -> Tensor:
-    y = _output(x, gamma)
-    _native.norm_silu(*place(x), x, gamma, y)
+def _norm_silu(x: Tensor, gamma: Tensor, silu: bool) -> Tensor:
+    y = _output(x, gamma, silu)
+    _native.norm_silu(*place(x), x, gamma, y, silu)
     return y
 
 
@@ -23,13 +24,14 @@ _op = torch.library.custom_op(
 _op.register_fake(_output)
 
 
-def norm_silu(x: Tensor, gamma: Tensor) -> Tensor:
+def norm_silu(x: Tensor, gamma: Tensor, *, activation: str | None = "silu") -> Tensor:
     """silu(x / max(|x|, 1e-12) * sqrt(C) * gamma), with |x| the Euclidean norm of each pixel's channels.
 
     Args:
         x: (B, C, T, H, W) in bfloat16 or float16, with any strides.
         gamma: (C), in the type of `x` or in float32.
+        activation: "silu" or "swish"; None for the norm alone.
     """
     run = _op if is_traced(x, gamma) else _norm_silu
     expect_tensor("x", x, 5, "(B, C, T, H, W)")
-    return run(x, gamma)
+    return run(x, gamma, choose("activation", activation, ACTIVATIONS))

@@ -1,7 +1,7 @@
 """Where a call runs: its context and stream, and whether it may skip PyTorch's dispatcher."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from typing import NamedTuple, TypeVar
 
@@ -83,11 +83,11 @@ def expect_tensor(name: str, value: object, rank: int, shape: str) -> None:
         raise ValueError(f"{name} has shape {tuple(value.shape)}, expected {shape}")
 
 
-def empty_clip_like(x: Tensor, channels: int, frames: int, dtype: torch.dtype) -> Tensor:
+def empty_clip_like(x: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Channels-last if `x` is, also as a slice, and else NCDHW."""
     last = x.shape[1] > 1 and x.stride(1) == 1 and not x.is_contiguous()
     return torch.empty(
-        (x.shape[0], channels, frames, x.shape[3], x.shape[4]),
+        shape,
         dtype=dtype,
         device=x.device,
         memory_format=torch.channels_last_3d if last else torch.contiguous_format,

@@ -31,7 +31,7 @@ def _update(
     x = y if x is None else x
     context, stream = place(x)
     try:
-        _native.conv1d(
+        _native.vllm_conv1d_update(
             context,
             stream,
             x,
@@ -39,10 +39,8 @@ def _update(
             weight,
             bias,
             y,
-            conv_state,
             silu,
             slots,
-            None,
             accepted,
             offsets,
             read,

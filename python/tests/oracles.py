@@ -27,12 +27,18 @@ def conv3d_data(device, shape=(2, 16, 24, 2, 9, 16), cached=2, dtype=torch.bfloa
     )
 
 
+def pad(frames, padding):
+    rows, columns = (padding, padding) if isinstance(padding, str) else padding
+    for mode, sides in ((rows, (0, 0, 1, 1, 0, 0)), (columns, (1, 1, 0, 0, 0, 0))):
+        frames = frames if mode == "none" else F.pad(frames, sides, "constant" if mode == "zeros" else mode)
+    return frames
+
+
 def conv3d(x, cache, weight, bias, history="zeros", padding="zeros", residual=None):
     stream = x if cache is None else torch.cat([cache, x], 2)
     fill = stream[:, :, :1] * (history == "replicate")
-    stream = torch.cat([fill] * (x.shape[2] + 2 - stream.shape[2]) + [stream], 2)
-    padded = F.pad(stream.float(), (1, 1, 1, 1, 0, 0), "replicate" if padding == "replicate" else "constant")
-    y = F.conv3d(padded, weight.float(), bias.float())
+    stream = torch.cat([fill] * (x.shape[2] + weight.shape[2] - 1 - stream.shape[2]) + [stream], 2)
+    y = F.conv3d(pad(stream.float(), padding), weight.float(), bias.float())
     return y if residual is None else y + residual, stream[:, :, -2:]
 
 

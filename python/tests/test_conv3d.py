@@ -39,6 +39,31 @@ def test_options(device, dtype):
     assert step(x, cache, weight, return_cache=False)[1] is None
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, LAST])
+def test_every_padding_of_each_axis(device, layout):
+    x, cache, weight, bias = conv3d_data(device, (1, 16, 24, 2, 19, 40))
+    x, cache = x.contiguous(memory_format=layout), cache.contiguous(memory_format=layout)
+    modes = ["zeros", "replicate", "reflect", "none"]
+    for padding in [*modes, *itertools.product(modes, modes)]:
+        y, cache_out = step(x, cache, weight, bias, padding=padding)
+        assert error(y, oracles.conv3d(x, cache, weight, bias, padding=padding)[0]) < 2e-3
+        assert torch.equal(cache_out, x)
+        padded = [oracles.pad(each, padding) for each in (x, cache)]
+        assert torch.equal(step(*padded, weight, bias, padding="None")[0], y)
+
+
+def test_one_time_tap_convolves_each_frame_alone(device):
+    x, cache, weight, bias = conv3d_data(device)
+    last_tap = weight[:, :, 2:]
+    for each in (last_tap, convstep.pack_weight(last_tap)):
+        y, cache_out = step(x, None, each, bias)
+        assert error(y, oracles.conv3d(x, None, last_tap, bias)[0]) < 2e-3
+        assert torch.equal(y[:, :, :1], step(x[:, :, :1], None, weight, bias)[0])
+        assert cache_out is None
+        with pytest.raises(ValueError, match="cache is given, but"):
+            step(x, cache, each, bias)
+
+
 def test_outputs_follow_the_layout_of_x_and_own_their_memory(device):
     x, cache, weight, bias = conv3d_data(device, (2, 16, 24, 4, 9, 16))
     dense = step(x[:, :, 1:], cache, weight, bias)
@@ -82,7 +107,10 @@ def test_an_empty_batch(device):
         ("bias", lambda b: b.to("meta"), ValueError, "bias.* meta"),
         ("bias", lambda b: b[0], ValueError, "bias has 0 dimensions"),
         ("bias", lambda b: 0.5, TypeError, "bias is a float"),
-        ("padding", lambda _: "reflect", ValueError, "padding is 'reflect'"),
+        ("padding", lambda _: "circular", ValueError, "padding is 'circular'"),
+        ("padding", lambda _: ("none", 1), ValueError, r"padding\[1\] is 1"),
+        ("padding", lambda _: ("none",) * 3, ValueError, "expected one mode, or two"),
+        ("history", lambda _: "reflect", ValueError, "history is 'reflect'"),
     ],
 )
 def test_bad_input_names_its_cause(device, name, spoil, kind, message):
@@ -100,8 +128,8 @@ def test_mixed_devices_are_refused(cuda):
 
 def test_norm_silu(device):
     x, gamma = normal(2, 96, 2, 5, 7, device=device), normal(96, device=device)
-    want = torch.nn.functional.silu(
-        torch.nn.functional.normalize(x.float(), dim=1) * 96**0.5 * gamma.view(-1, 1, 1, 1)
-    )
+    normed = torch.nn.functional.normalize(x.float(), dim=1) * 96**0.5 * gamma.view(-1, 1, 1, 1)
     for layout in (torch.contiguous_format, LAST):
-        assert error(convstep.norm_silu(x.contiguous(memory_format=layout), gamma), want) < 2e-3
+        laid_out = x.contiguous(memory_format=layout)
+        assert error(convstep.norm_silu(laid_out, gamma), torch.nn.functional.silu(normed)) < 2e-3
+        assert error(convstep.norm_silu(laid_out, gamma, activation=None), normed) < 2e-3

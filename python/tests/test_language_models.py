@@ -48,8 +48,10 @@ def decode(model):
 
 @pytest.mark.parametrize("family", CONFIGS)
 def test_logits_agree_with_stock(device, family, monkeypatch):
-    model, calls, native = build(family, device), [], convstep._native.conv1d
-    monkeypatch.setattr(convstep._native, "conv1d", lambda *arguments: calls.append(native(*arguments)))
+    model, calls, native = build(family, device), [], convstep._native.conv1d_update
+    monkeypatch.setattr(
+        convstep._native, "conv1d_update", lambda *arguments: calls.append(native(*arguments))
+    )
     want = decode(model)
     report = convstep.patch(model)
     got = decode(model)

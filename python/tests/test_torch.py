@@ -63,11 +63,11 @@ def test_opcheck(device):
     x, state, weight, bias = conv1d_data(device)
     ops = torch.ops.convstep
     for op, arguments in [
-        (ops.conv3d_cache_step, (*conv3d_data(device), None, 0, 0, 1, 0, True)),
+        (ops.conv3d_cache_step, (*conv3d_data(device), None, 0, 0, 1, 3, 0, True)),
         (ops.conv1d_decode_step, (x, state, weight, bias)),
         (ops.conv1d_update, (x, state, weight, bias, True, None, None)),
         (ops.vllm_conv1d_update, (None, x, state, weight, bias, True, None, None, None, None, None, -1)),
-        (ops.norm_silu, OPERATIONS["norm"][1](device, 2)),
+        (ops.norm_silu, (*OPERATIONS["norm"][1](device, 2), True)),
     ]:
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
 

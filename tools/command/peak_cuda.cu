@@ -46,7 +46,7 @@ __global__ __launch_bounds__(kThreads) void wgmma_loop() {
 
 __global__ __launch_bounds__(kThreads) void mma_loop() {
   float sums[kChains][4] = {};
-  Quad operands[4];
+  Vec128 operands[4];
   for (int i = 0; i < 16; i++)
     operands[i / 4].word[i % 4] = random_pair(threadIdx.x * 16 + i + 1);
   for (int round = 0; round < kMmaRounds; round++) {

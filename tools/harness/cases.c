@@ -18,21 +18,31 @@ static convstep_tensor overwrite(trial *t, convstep_tensor view) {
   return view;
 }
 
+static int64_t with_border(int64_t side, convstep_fill padding) {
+  return padding == CONVSTEP_FILL_NONE ? side + 2 : side;
+}
+
 trial conv3d_trial(const conv3d_case *c) {
   trial t = {.operation = CONVSTEP_CONV3D, .packed = c->packed};
   convstep_conv3d_args *a = &t.args.conv3d;
-  *a = (convstep_conv3d_args){
-      .struct_size = sizeof *a, .history = c->history, .padding = c->padding, .math = c->math};
+  *a = (convstep_conv3d_args){.struct_size = sizeof *a,
+                              .history = c->history,
+                              .padding = c->padding,
+                              .math = c->math,
+                              .has_column_padding = c->has_column_padding,
+                              .column_padding = c->column_padding};
   const convstep_dtype dtype = or_bf16(c->dtype);
   const int64_t output[] = {c->batch, c->out_channels, c->frames, c->height, c->width};
-  int64_t frames[] = {c->batch, c->in_channels, c->frames, c->height, c->width};
+  int64_t frames[] = {c->batch, c->in_channels, c->frames, with_border(c->height, c->padding),
+                      with_border(c->width, c->has_column_padding ? c->column_padding : c->padding)};
+  const int64_t time_taps = c->per_frame ? 1 : 3;
 
   a->x = input(&t, dtype, 5, frames, c->x, c->data, 1, 1);
-  frames[2] = 2 - c->missing_frames;
+  frames[2] = time_taps - 1 - c->missing_frames;
   if (frames[2] > 0)
     a->cache = input(&t, dtype, 5, frames, c->cache, c->data, 1, 2);
-  a->weight = input(&t, dtype, 5, (int64_t[]){c->out_channels, c->in_channels, 3, 3, 3}, c->weight, c->data,
-                    1 / sqrtf(27 * (float)c->in_channels), 3);
+  a->weight = input(&t, dtype, 5, (int64_t[]){c->out_channels, c->in_channels, time_taps, 3, 3}, c->weight,
+                    c->data, 1 / sqrtf((float)(9 * time_taps * c->in_channels)), 3);
   if (!c->no_bias)
     a->bias = input(&t, c->fp32_bias ? CONVSTEP_F32 : dtype, 1, &c->out_channels,
                     c->weight == FAR ? DENSE : c->weight, c->data, 0.1F, 4);
@@ -40,7 +50,7 @@ trial conv3d_trial(const conv3d_case *c) {
     a->residual = input(&t, dtype, 5, output, c->residual, c->data, 1, 5);
   a->y = c->residual_in_place ? overwrite(&t, a->residual) : trial_tensor(&t, dtype, 5, output, c->y, true);
   frames[2] = 2;
-  if (!c->no_carry)
+  if (!c->no_carry && !c->per_frame)
     a->cache_out = trial_tensor(&t, dtype, 5, frames, c->cache_out, true);
   return t;
 }
@@ -136,7 +146,9 @@ trial norm_trial(const norm_case *c) {
   trial t = {.operation = CONVSTEP_NORM_SILU};
   convstep_norm_silu_args *a = &t.args.norm;
   const int64_t shape[] = {c->batch, c->channels, c->frames, c->height, c->width};
-  *a = (convstep_norm_silu_args){.struct_size = sizeof *a};
+  *a = (convstep_norm_silu_args){.struct_size = sizeof *a,
+                                 .activation =
+                                     c->no_activation ? CONVSTEP_ACTIVATION_NONE : CONVSTEP_ACTIVATION_SILU};
   a->x = input(&t, or_bf16(c->dtype), 5, shape, c->x, NORMAL, 3, 1);
   a->y = c->in_place ? overwrite(&t, a->x) : trial_tensor(&t, a->x.dtype, 5, shape, c->y, true);
   a->gamma = input(&t, c->fp32_gamma ? CONVSTEP_F32 : a->x.dtype, 1, &c->channels, DENSE, NORMAL, 1, 2);

@@ -27,7 +27,7 @@ typedef enum data_kind {
 
 /* In every case, zero is the plain step on dense bf16 tensors. */
 typedef struct conv3d_case {
-  int64_t batch, in_channels, out_channels, frames, height, width;
+  int64_t batch, in_channels, out_channels, frames, height, width; /* the last two are y's */
   convstep_dtype dtype;
   int missing_frames; /* of the cache's two */
   convstep_fill history, padding;
@@ -35,6 +35,9 @@ typedef struct conv3d_case {
   bool no_bias, fp32_bias, no_carry, packed, with_residual, residual_in_place;
   layout x, cache, weight, residual, y, cache_out;
   data_kind data;
+  bool has_column_padding;
+  convstep_fill column_padding;
+  bool per_frame; /* a 1 x 3 x 3 filter */
 } conv3d_case;
 
 typedef struct conv1d_case {
@@ -55,6 +58,7 @@ typedef struct norm_case {
   convstep_dtype dtype;
   bool fp32_gamma, in_place;
   layout x, y;
+  bool no_activation;
 } norm_case;
 
 typedef union step_args {

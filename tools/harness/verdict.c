@@ -77,13 +77,15 @@ static void crop_arguments(convstep_operation operation, step_args *args, window
   window outer = *w;
   if (operation == CONVSTEP_CONV3D) {
     convstep_conv3d_args *a = &args->conv3d;
+    window inputs = *w;
     for (int i = 3; i < 5; i++) {
-      outer.first[i] = cs_max(w->first[i] - 1, 0);
-      outer.count[i] = cs_min(w->first[i] + w->count[i] + 1, a->x.shape[i]) - outer.first[i];
+      inputs.first[i] = outer.first[i] = cs_max(w->first[i] - 1, 0);
+      outer.count[i] = cs_min(w->first[i] + w->count[i] + 1, a->y.shape[i]) - outer.first[i];
+      inputs.count[i] = outer.count[i] + a->x.shape[i] - a->y.shape[i];
     }
-    a->x = crop(a->x, &outer, BATCH_AND_PIXELS);
-    a->cache = crop(a->cache, &outer, BATCH_AND_PIXELS);
-    a->cache_out = crop(a->cache_out, &outer, BATCH_AND_PIXELS);
+    a->x = crop(a->x, &inputs, BATCH_AND_PIXELS);
+    a->cache = crop(a->cache, &inputs, BATCH_AND_PIXELS);
+    a->cache_out = crop(a->cache_out, &inputs, BATCH_AND_PIXELS);
     a->residual = crop(a->residual, &outer, ALL);
     a->y = crop(a->y, &outer, ALL);
     a->weight = slice(a->weight, 0, w->first[1], w->count[1]);

@@ -60,12 +60,12 @@ template <class Tile, bool Planar> struct Piece {
     return quad % Tile::kBlocks * (Tile::kWidth / 2) + piece * kChannels / 2 + quad / Tile::kBlocks * 8 + i;
   }
 
-  static CS_DEVICE Quad load(uint32_t buffer, int quad) {
+  static CS_DEVICE Vec128 load(uint32_t buffer, int quad) {
     const uint32_t address = buffer + quad_offset(quad);
     return kOwnsRuns ? load_shared(address) : load_matrices<kWeightsFirst != Planar>(address);
   }
 
-  static CS_DEVICE void store(uint32_t buffer, int quad, const Quad &values) {
+  static CS_DEVICE void store(uint32_t buffer, int quad, const Vec128 &values) {
     if constexpr (kOwnsRuns)
       store_shared(buffer + quad_offset(quad), values);
     else
@@ -260,7 +260,7 @@ private:
       move_elements<Layout, true>(p.conv.residual, tile, piece);
     CS_UNROLL
     for (int quad = 0; quad < Layout::kQuads; quad++) {
-      const Quad residual = Layout::load(buffer(piece), quad);
+      const Vec128 residual = Layout::load(buffer(piece), quad);
       CS_UNROLL
       for (int i = 0; i < 8; i++)
         if (const int index = Layout::sum_index(piece, quad, i); index < Tile::kSums)
@@ -275,7 +275,7 @@ private:
   CS_DEVICE void send(Layout, const float (&sums)[Tile::kSums], const Origin &tile, int piece) const {
     CS_UNROLL
     for (int quad = 0; quad < Layout::kQuads; quad++) {
-      Quad rounded = {};
+      Vec128 rounded = {};
       CS_UNROLL
       for (int i = 0; i < 8; i += 2)
         if (const int high = Layout::sum_index(piece, quad, i + 1); high < Tile::kSums)

@@ -113,8 +113,8 @@ public:
       patches.wait_empty();
       if (lane_index() == 0) {
         boxes.full().arrive_expecting(Tile::Patch::kPixels * CS_CHUNK_BYTES);
-        Box::fetch(p, patches.data(), origin, cs_stream_frame(p.conv.history, origin.frame + pass.frame),
-                   false, chunk * CS_CHUNK, boxes.full());
+        Box::fetch(p, patches.data(), origin, cs_stream_frame(&p.conv, origin.frame + pass.frame), false,
+                   chunk * CS_CHUNK, boxes.full());
       }
       __syncwarp();
       patches.advance();
@@ -125,8 +125,8 @@ public:
   CS_DEVICE void fetch_boxes() {
     Origin duty = {0, -1}; // the last box's place in cache_out, if its frame is not negative
     for_each_step<Tile>(p, agenda, [&](const Origin &origin, const Pass &pass, int chunk) {
-      const cs_frame frame = cs_stream_frame(p.conv.history, origin.frame + pass.frame);
-      const cs_frame other = cs_stream_frame(p.conv.history, origin.frame + pass.other_frame);
+      const cs_frame frame = cs_stream_frame(&p.conv, origin.frame + pass.frame);
+      const cs_frame other = cs_stream_frame(&p.conv, origin.frame + pass.other_frame);
       const bool planar = Box::is_planar(p, frame);
       const int carry = carries_boxes<Tile>(p, planar) ? carry_of<Tile>(p, origin, pass, chunk) : -1;
 #pragma unroll 1
@@ -180,7 +180,7 @@ private:
                              : (column + 1) * steps.column_step * Box::kPixelBytes + channel * 2;
 #pragma unroll 1
       for (int top = 0; inside && top < rows; top += kBatch) {
-        Quad quads[kBatch];
+        Vec128 quads[kBatch];
         CS_UNROLL
         for (int row = 0; row < kBatch; row++) {
           from += step;
@@ -245,7 +245,7 @@ public:
       each_row_pair(
           Box::further_right(inner_from, column), inner_to, column,
           [](uint32_t at) { return load_matrices<true>(at); },
-          [](uint32_t at, const Quad &quad) { store_matrices<false>(at, quad); });
+          [](uint32_t at, const Vec128 &quad) { store_matrices<false>(at, quad); });
     }
     each_row_pair(
         halo_from, halo_to, 0, [](uint32_t at) -> uint32_t { return load_shared_element(at); },
@@ -262,7 +262,7 @@ public:
     };
     CS_UNROLL
     for (int first = 0; first < Box::kPixels; first += kBatch * kWarp) {
-      Quad quads[kBatch];
+      Vec128 quads[kBatch];
       CS_UNROLL
       for (int i = 0; i < kBatch; i++)
         if (const int pixel = first + i * kWarp; inside(pixel))
@@ -287,7 +287,7 @@ private:
     asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(pair) : "r"(other), "r"(subtracts ? 0xbf80bf80 : 0x3f803f80));
   }
 
-  static CS_DEVICE void combine(Quad &quad, const Quad &other, bool subtracts) {
+  static CS_DEVICE void combine(Vec128 &quad, const Vec128 &other, bool subtracts) {
     CS_UNROLL
     for (int i = 0; i < 4; i++)
       combine(quad.word[i], other.word[i], subtracts);
@@ -313,7 +313,7 @@ public:
     const Turner<Tile> turner(warp);
     const bool in_place = !Tile::kPairs && p.loader == CS_LOAD_IN_PLACE;
     for_each_step<Tile>(p, agenda, [&](const Origin &origin, const Pass &pass, int chunk) {
-      const cs_frame frame = cs_stream_frame(p.conv.history, origin.frame + pass.frame);
+      const cs_frame frame = cs_stream_frame(&p.conv, origin.frame + pass.frame);
       const bool planar = Box::is_planar(p, frame);
       if (in_place) {
         boxes.wait_full();
@@ -330,7 +330,7 @@ public:
           arrive_together(boxes.empty());
         }
       }
-      const bool replicates = p.conv.replicate_padding && touches_border(agenda.origin());
+      const bool replicates = cs_copies_border(p.conv.rows) && touches_border(agenda.origin());
       if (replicates) {
         sync_threads<1, kThreads>();
         replicate_border(agenda.origin());
@@ -345,7 +345,7 @@ public:
   CS_DEVICE void gather_all() {
     constexpr int kGatherers = kGatheringWarps * kWarp;
     for_each_step<Tile>(p, agenda, [&](const Origin &origin, const Pass &pass, int chunk) {
-      const cs_frame frame = cs_stream_frame(p.conv.history, origin.frame + pass.frame);
+      const cs_frame frame = cs_stream_frame(&p.conv, origin.frame + pass.frame);
       const cs_volume &source = p.conv.sources[frame.source];
 
       const uint16_t *first = cs_at(&source, origin.batch, chunk * CS_CHUNK, frame.index, 0, 0);

@@ -127,8 +127,8 @@ static double epilogue_cycles(const cs_hopper_params *k, cs_tile tile) {
 static double tile_cycles(const cs_hopper_params *k, cs_tile tile, int first, int end) {
   const int pairs = tile.pairs ? (end - first) / 2 : 0;
   double passes = (end - first - 2.0 * pairs) * CS_DIRECT_PASSES;
-  for (int frame = first; frame < cs_min(end, cs_absent_frames(k->conv.history)); frame++)
-    passes -= cs_absent_frames(k->conv.history) - frame;
+  for (int frame = first; frame < cs_min(end, k->conv.absent_frames); frame++)
+    passes -= k->conv.absent_frames - frame;
   const double chunks = (double)cs_round_up(k->conv.in_channels, CS_BOX_CHANNELS) / CS_CHUNK;
   const double chunk_cycles =
       passes * step_cycles(k, tile, false) + (double)pairs * CS_PAIR_PASSES * step_cycles(k, tile, true);
@@ -268,7 +268,7 @@ const char *cs_plan_hopper(const cs_device *device, const cs_conv3d *p, int vari
   choose_launch(device, false, variant, 0, frames, direct);
 
   /* Frames that see an absent one stay direct: they have fewer passes already. */
-  const int leading = cs_absent_frames(p->history), paired = frames - leading;
+  const int leading = p->absent_frames, paired = frames - leading;
   const bool wants_pairs = variant >= 0 && variants[variant].pairs;
   if (p->math == CONVSTEP_MATH_FAST && paired >= 2 && (variant < 0 || wants_pairs)) {
     cs_launch_plan pairs = *direct, lead = *direct;

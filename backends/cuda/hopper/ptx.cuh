@@ -109,7 +109,7 @@ template <int Pending> CS_DEVICE void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
 
-template <bool Transposed> CS_DEVICE void store_matrices(uint32_t address, const Quad &q) {
+template <bool Transposed> CS_DEVICE void store_matrices(uint32_t address, const Vec128 &q) {
   if constexpr (Transposed)
     asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address),
                  "r"(q.word[0]), "r"(q.word[1]), "r"(q.word[2]), "r"(q.word[3])

@@ -39,7 +39,7 @@ typedef struct {
 static const axis BY_CHANNEL_ROW[] = {CHANNEL, ROW, COLUMN}, BY_CHANNEL_COLUMN[] = {CHANNEL, COLUMN, ROW};
 static const axis BY_COLUMN_ROW[] = {COLUMN, ROW, CHANNEL}, BY_COLUMN_CHANNEL[] = {COLUMN, CHANNEL, ROW};
 
-static bool map_volume(const cs_device *device, const cs_volume *v, int64_t channels, cs_box size,
+static bool map_volume(const cs_device *device, const cs_volume *v, int64_t channels, cs_coord size,
                        box_shape box, CUtensorMap *map) {
   const dimension by_axis[] = {[BATCH] = {size.batch, v->batch, 1},
                                [CHANNEL] = {channels, v->channel, box.channels},
@@ -53,7 +53,7 @@ static bool map_volume(const cs_device *device, const cs_volume *v, int64_t chan
 
 /* See Box in loaders.cuh. */
 static bool map_source(const cs_device *device, const cs_tile *tile, cs_hopper_params *k, int source) {
-  const cs_box size = cs_source_size(&k->conv, source);
+  const cs_coord size = cs_source_size(&k->conv, source);
   if (size.frame == 0 || k->loader == CS_LOAD_GATHER)
     return true;
   box_shape box = {CS_BOX_CHANNELS, tile->rows + 2, cs_box_columns(*tile), BY_COLUMN_CHANNEL};
@@ -121,6 +121,8 @@ static const char *unavailable(const convstep_context *context, const cs_kernel 
 
 static const char *plan(const convstep_context *context, const cs_kernel *kernel, const cs_problem *problem,
                         cs_plan *plan) {
+  if (cs_why_unsupported(&problem->conv3d))
+    return cs_why_unsupported(&problem->conv3d);
   cs_hopper_plan launches;
   const char *reason = cs_plan_hopper(context->state, &problem->conv3d, plan->variant, &launches);
   if (!reason)

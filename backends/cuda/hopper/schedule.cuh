@@ -82,7 +82,7 @@ private:
   CS_DEVICE int passes_of(int frame) const {
     if constexpr (Tile::kPairs)
       return frame + 3 == p.conv.size.frame ? CS_TRIPLE_PASSES : CS_PAIR_PASSES;
-    return CS_DIRECT_PASSES - max(cs_absent_frames(p.conv.history) - frame, 0);
+    return CS_DIRECT_PASSES - max(p.conv.absent_frames - frame, 0);
   }
 
   // Tiles that read the same pixels are neighbours. The blocks of a cluster differ only in their pixels;

@@ -54,7 +54,7 @@ struct Step {
   int first_tap, tap, chunk = 0, buffer = 0;
 
   CS_DEVICE Step(const cs_conv3d &p, const Origin &origin)
-      : first_tap(max(cs_absent_frames(p.history) - origin.frame, 0)), tap(first_tap) {}
+      : first_tap(max(p.absent_frames - origin.frame, 0)), tap(first_tap) {}
 
   CS_DEVICE Step next() const {
     Step step = *this;
@@ -90,14 +90,14 @@ CS_DEVICE void save(const cs_conv3d &p, const cs_volume &out, cs_layout layout, 
     const int channel = to.channel + group * kGroup + lane / 4;
     const int rows = channel < channels && column < p.size.column ? static_cast<int>(p.size.row) - row : 0;
     uint16_t *first = cs_at(&out, to.batch, channel, to.frame, row, column);
-    Quad runs[kSide / 2];
+    Vec128 runs[kSide / 2];
     CS_UNROLL
     for (int top = 0; top < kSide; top += 2)
       runs[top / 2] = load_matrices<true>(from.address(1 + top + pixel / kSide, 1 + pixel % kSide, group));
     CS_UNROLL
     for (int top = 0; top < kSide; top += 2, advance(first, 2 * out.row))
       if (top < rows)
-        *reinterpret_cast<Quad *>(first) = runs[top / 2];
+        *reinterpret_cast<Vec128 *>(first) = runs[top / 2];
   }
 }
 

@@ -62,14 +62,14 @@ private:
   }
 
   CS_DEVICE void multiply(uint32_t pixels, uint32_t weights) {
-    Quad rows[kRows + 2];
+    Vec128 rows[kRows + 2];
     CS_UNROLL
     for (int row = 0; row < kRows + 2; row++)
       rows[row] = load_matrices<false>(pixels + row * Patch::kColumns * CS_CHUNK_BYTES);
     CS_UNROLL
     for (int i = 0; i < 3 * Channels / 16; i++) {
       const int row_tap = i / (Channels / 16), j = i % (Channels / 16) * 2;
-      const Quad w = load_matrices<false>(weights + (row_tap * Channels + 8 * j) * CS_CHUNK_BYTES);
+      const Vec128 w = load_matrices<false>(weights + (row_tap * Channels + 8 * j) * CS_CHUNK_BYTES);
       CS_UNROLL
       for (int row = 0; row < kRows; row++) {
         multiply_add<Type>(sums[row][j], rows[row + row_tap], w.word[0], w.word[1]);

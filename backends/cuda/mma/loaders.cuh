@@ -60,7 +60,7 @@ public:
     const int run_channels = has_run(p, origin) ? channels : 0, pixel_channels = w.counts ? channels : 0;
     CS_UNROLL
     for (int c = 0; c < kGroup; c++, advance(run, chunk.source.channel)) {
-      const Quad quad = c < run_channels ? load_quad(run) : Quad{};
+      const Vec128 quad = c < run_channels ? load_quad(run) : Vec128{};
       CS_UNROLL
       for (int pair = 0; pair < kRun / 2; pair++)
         pairs[pair][c] = quad.word[pair];
@@ -168,7 +168,7 @@ private:
   Filler filler;
 
   CS_DEVICE Chunk chunk_of(Step step) const {
-    const cs_frame frame = cs_stream_frame(p.history, origin.frame + step.tap);
+    const cs_frame frame = cs_stream_frame(&p, origin.frame + step.tap);
     const cs_volume &source = p.sources[frame.source];
     return {source, cs_at(&source, origin.batch, step.chunk * CS_CHUNK, frame.index, 0, 0), step.channels(p)};
   }

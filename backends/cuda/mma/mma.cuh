@@ -7,7 +7,7 @@ namespace convstep {
 
 // sum (16 pixels x 8 channels) += pixels (16 x 16) * weights (16 x 8)
 template <class Type>
-CS_DEVICE void multiply_add(float (&sum)[4], const Quad &pixels, uint32_t low, uint32_t high) {
+CS_DEVICE void multiply_add(float (&sum)[4], const Vec128 &pixels, uint32_t low, uint32_t high) {
 #define CS_MMA(type)                                                                                         \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                         \
       "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                                                \

@@ -25,6 +25,8 @@ static int64_t cost(const cs_device *device, const cs_conv3d *p, int channels) {
 static const char *plan(const convstep_context *context, const cs_kernel *kernel, const cs_problem *problem,
                         cs_plan *plan) {
   const cs_conv3d *p = &problem->conv3d;
+  if (cs_why_unsupported(p))
+    return cs_why_unsupported(p);
   if (plan->variant < 0) {
     plan->variant = 0;
     for (int i = 1; i < CS_COUNT(tile_channels); i++)
@@ -37,7 +39,7 @@ static const char *plan(const convstep_context *context, const cs_kernel *kernel
 
 static cs_layout source_layout(const cs_conv3d *p) {
   const cs_layout layout = cs_whole_layout_of(&p->sources[CS_X], p->in_channels, p->size);
-  const cs_box cached = cs_source_size(p, CS_CACHE);
+  const cs_coord cached = cs_source_size(p, CS_CACHE);
   return cached.frame == 0 || cs_whole_layout_of(&p->sources[CS_CACHE], p->in_channels, cached) == layout
              ? layout
              : CS_STRIDED;

@@ -14,10 +14,10 @@ FORCE_INLINE void to_points(floats *d, int64_t step) {
 
 typedef enum { WHOLE_WORDS, LOW_HALVES, HIGH_HALVES } part;
 
-FORCE_INLINE void transform_cell(floats points[16], const uint32_t *patch, int64_t row_step, part which) {
+FORCE_INLINE void transform_cell(floats points[16], const uint32_t *inputs, int64_t row_step, part which) {
   UNROLL
   for (int64_t i = 0; i < 16; i++) {
-    const words value = load(patch + i / 4 * row_step + i % 4 * CS_BLOCK_WORDS);
+    const words value = load(inputs + i / 4 * row_step + i % 4 * CS_BLOCK_WORDS);
     points[i] = which == WHOLE_WORDS ? (floats)value
                                      : widen(which == LOW_HALVES ? value << 16 : value, CONVSTEP_BF16);
   }
@@ -29,11 +29,11 @@ FORCE_INLINE void transform_cell(floats points[16], const uint32_t *patch, int64
     to_points(points + column, 4);
 }
 
-void NAMED(cs_to_cells)(uint32_t *cells, int64_t point_step, const uint32_t *patch, int64_t row_step,
+void NAMED(cs_to_cells)(uint32_t *cells, int64_t point_step, const uint32_t *inputs, int64_t row_step,
                         int count, int word_channels) {
   for (int64_t cell = 0; cell < count; cell++)
     for (int word = 0; word < CS_BLOCK_WORDS; word += LANES) {
-      const uint32_t *from = patch + 2 * cell * CS_BLOCK_WORDS + word;
+      const uint32_t *from = inputs + 2 * cell * CS_BLOCK_WORDS + word;
       uint32_t *to = cells + cell * CS_BLOCK_WORDS + word;
       floats low[16], high[16];
       if (word_channels == 1) {

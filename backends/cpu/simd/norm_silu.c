@@ -7,7 +7,7 @@
 enum { PART = 512 };
 
 /* Channels past the end are zeros. Returns how many there are, with those. */
-static int gather_part(const cs_norm *p, cs_box first, int pixels, int64_t channel, uint16_t part[][PART]) {
+static int gather_part(const cs_norm *p, cs_coord first, int pixels, int64_t channel, uint16_t part[][PART]) {
   const int count = (int)cs_min(PART, p->channels - channel), padded = (int)cs_round_up(count, LANES);
   NAMED(cs_copy)((cs_matrix){part[0], PART, 1}, cs_row_at(&p->x, first, channel), pixels, count);
   for (int i = 0; i < pixels && padded > count; i++)
@@ -15,7 +15,7 @@ static int gather_part(const cs_norm *p, cs_box first, int pixels, int64_t chann
   return padded;
 }
 
-void NAMED(cs_norm_silu)(const cs_norm *p, cs_box first, int pixels) {
+void NAMED(cs_norm_silu)(const cs_norm *p, cs_coord first, int pixels) {
   _Alignas(64) uint16_t part[CS_NORM_SPAN][PART];
   floats squares[CS_NORM_SPAN] = {0};
   float scales[CS_NORM_SPAN];
@@ -43,9 +43,10 @@ void NAMED(cs_norm_silu)(const cs_norm *p, cs_box first, int pixels) {
       floats gains = {0};
       for (int lane = 0; lane < cs_min(LANES, count - c); lane++)
         gains[lane] = cs_load(p->gamma, p->gamma_dtype, (channel + c + lane) * p->gamma_stride);
-      for (int i = 0; i < pixels; i++)
-        store_halves(part[i] + c,
-                     narrow(silu(widen(load_halves(part[i] + c), p->dtype) * scales[i] * gains), p->dtype));
+      for (int i = 0; i < pixels; i++) {
+        const floats normed = widen(load_halves(part[i] + c), p->dtype) * scales[i] * gains;
+        store_halves(part[i] + c, narrow(p->silu ? silu(normed) : normed, p->dtype));
+      }
     }
     NAMED(cs_copy)(cs_row_at(&p->y, first, channel), (cs_matrix){part[0], PART, 1}, pixels, count);
   }

@@ -217,18 +217,18 @@ FORCE_INLINE floats silu(floats z) {
   return z / multiply_add(power, (floats)((words)shifted << 23), splat(1));
 }
 
-/* The members of this compilation's cs_lanes. */
+/* The members of this compilation's cs_simd. */
 extern const cs_microkernel NAMED(cs_fma);
 void NAMED(cs_copy)(cs_matrix to, cs_matrix from, int pixels, int channels);
 void NAMED(cs_widen)(float *to, const uint16_t *from, convstep_dtype dtype, int count);
 void NAMED(cs_narrow)(uint16_t *to, const float *from, const uint16_t *addend, convstep_dtype dtype,
                       int count);
-void NAMED(cs_to_cells)(uint32_t *cells, int64_t point_step, const uint32_t *patch, int64_t row_step,
+void NAMED(cs_to_cells)(uint32_t *cells, int64_t point_step, const uint32_t *inputs, int64_t row_step,
                         int count, int word_channels);
 void NAMED(cs_from_cells)(float *sums, int64_t row_step, const float *products, int64_t point_step, int count,
                           int channels);
 void NAMED(cs_conv1d)(const cs_conv1d *p, int64_t first_row, int64_t rows, int64_t first_channel,
-                      int channels, bool streams);
-void NAMED(cs_norm_silu)(const cs_norm *p, cs_box first, int pixels);
+                      int channels, bool bypasses_caches);
+void NAMED(cs_norm_silu)(const cs_norm *p, cs_coord first, int pixels);
 
 #endif

@@ -1,4 +1,4 @@
-/* conv1d on a span of channels. The plain decode step has one fused loop, which takes a word's two
+/* conv1d on a span of channels. The common decode step has one fused loop, which takes a word's two
  * channels apart by shifts alone. Everything else goes column by column through small arrays. Both end in
  * respond(), so they give the same bits. */
 #include "element.h"
@@ -134,7 +134,7 @@ static void step_any(const cs_conv1d *p, filter *filters, int64_t first_row, int
   }
 }
 
-/* ---- The plain decode step ---- */
+/* ---- The common decode step ---- */
 
 /* Three and LANES have no common factor, so every third word of three vectors has a lane of its own:
  * two blends collect them, and one permutation puts them in order. */
@@ -180,7 +180,7 @@ static row_pointers pointers_of(const cs_conv1d *p, int64_t b, int64_t slot, int
 
 /* `next` is the row to prefetch: the hardware would not find a slot, or the same span one row on. */
 FORCE_INLINE void decode_row(const cs_conv1d *p, const filter *filters, row_pointers row, row_pointers next,
-                             int count, convstep_dtype dtype, bool interleaved, bool streams) {
+                             int count, convstep_dtype dtype, bool interleaved, bool bypasses_caches) {
   const int64_t from_step = interleaved ? PAIR : p->state.inner,
                 to_step = interleaved ? PAIR : p->state_out.inner;
   const bool activates = p->silu;
@@ -215,25 +215,26 @@ FORCE_INLINE void decode_row(const cs_conv1d *p, const filter *filters, row_poin
       moved[2] = join(b[2], b[3]);
       merge_thirds(moved);
     }
-    (streams ? stream : store)(row.y + c, y);
+    (bypasses_caches ? stream : store)(row.y + c, y);
     UNROLL
     for (int i = 0; i < LAG; i++)
-      (streams ? stream : store)(row.state_out + at + i * to_step, moved[i]);
+      (bypasses_caches ? stream : store)(row.state_out + at + i * to_step, moved[i]);
   }
 }
 
 FORCE_INLINE void decode_as(const cs_conv1d *p, const filter *filters, row_pointers row, row_pointers next,
-                            int count, convstep_dtype dtype, bool streams) {
+                            int count, convstep_dtype dtype, bool bypasses_caches) {
   if (p->state.channel == 1)
     decode_row(p, filters, row, next, count, dtype, false, false);
-  else if (streams && cs_is_aligned(row.y, sizeof(words)) && cs_is_aligned(row.state_out, sizeof(words)))
+  else if (bypasses_caches && cs_is_aligned(row.y, sizeof(words)) &&
+           cs_is_aligned(row.state_out, sizeof(words)))
     decode_row(p, filters, row, next, count, dtype, true, true);
   else
     decode_row(p, filters, row, next, count, dtype, true, false);
 }
 
-static void step_plain(const cs_conv1d *p, filter *filters, int64_t first_row, int64_t rows, int64_t first,
-                       int count, bool streams) {
+static void step_common(const cs_conv1d *p, filter *filters, int64_t first_row, int64_t rows, int64_t first,
+                        int count, bool bypasses_caches) {
   for (int i = 0; i < count / LANES; i++)
     read_filter(p, first + (int64_t)i / 2 * PAIR + i % 2, 2, LANES, &filters[i]);
   for (int64_t b = first_row; b < first_row + rows; b++) {
@@ -246,14 +247,14 @@ static void step_plain(const cs_conv1d *p, filter *filters, int64_t first_row, i
     const row_pointers here = pointers_of(p, b, row.read_slot, first);
     const row_pointers next = pointers_of(p, after, cs_max(cs_row_slot(p, after, p->read_choice), 0), first);
     if (p->x.dtype == CONVSTEP_BF16)
-      decode_as(p, filters, here, next, count, CONVSTEP_BF16, streams);
+      decode_as(p, filters, here, next, count, CONVSTEP_BF16, bypasses_caches);
     else
-      decode_as(p, filters, here, next, count, CONVSTEP_F16, streams);
+      decode_as(p, filters, here, next, count, CONVSTEP_F16, bypasses_caches);
   }
   end_streaming();
 }
 
-static bool has_plain_layout(const cs_conv1d *p) {
+static bool has_common_layout(const cs_conv1d *p) {
   const bool planar = p->state.channel == 1 && p->state_out.channel == 1;
   const bool interleaved = p->state.channel == LAG && p->state.inner == 1 && p->state_out.channel == LAG &&
                            p->state_out.inner == 1;
@@ -261,11 +262,11 @@ static bool has_plain_layout(const cs_conv1d *p) {
 }
 
 void NAMED(cs_conv1d)(const cs_conv1d *p, int64_t first_row, int64_t rows, int64_t first_channel,
-                      int channels, bool streams) {
+                      int channels, bool bypasses_caches) {
   filter filters[CS_CONV1D_SPAN / LANES];
-  const int fused = cs_is_plain_decode(p) && has_plain_layout(p) ? channels / PAIR * PAIR : 0;
+  const int fused = cs_is_common_decode(p) && has_common_layout(p) ? channels / PAIR * PAIR : 0;
   if (fused > 0)
-    step_plain(p, filters, first_row, rows, first_channel, fused, streams);
+    step_common(p, filters, first_row, rows, first_channel, fused, bypasses_caches);
   if (fused < channels)
     step_any(p, filters, first_row, rows, first_channel + fused, channels - fused);
 }

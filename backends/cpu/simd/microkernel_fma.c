@@ -66,7 +66,7 @@ FORCE_INLINE void multiply_tile(cs_product m, int64_t first, int64_t pixels, int
     held[i / VECTORS][i % VECTORS] = load_floats(start + i / VECTORS * start_step + i % VECTORS * LANES);
   for (int step = 0; step < m.steps; step++, weights += (int64_t)CS_BLOCK_WORDS * CHANNELS) {
     cs_prefetch_step(m.prefetcher);
-    multiply_block(held, pixels, (const float *)m.patch + m.offsets[step] + first * CS_BLOCK_WORDS, weights);
+    multiply_block(held, pixels, (const float *)m.inputs + m.offsets[step] + first * CS_BLOCK_WORDS, weights);
   }
   UNROLL
   for (int64_t i = 0; i < pixels * VECTORS; i++)
