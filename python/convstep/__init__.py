@@ -6,7 +6,7 @@ from ._conv3d import PackedWeight, causal_conv3d_cache_step, pack_weight
 from ._cross_check import CrossCheck, KernelResult, cross_check
 from ._native import version as __version__
 from ._norm import norm_silu
-from .integrations import PatchReport, patch, unpatch
+from ._patch import PatchReport, patch, unpatch
 
 __all__ = [
     "CrossCheck",

@@ -1,5 +1,12 @@
+"""What the user is told: a report from `patch`, and later a warning for each reason to run stock."""
+
+import warnings
 from collections import Counter
 from dataclasses import dataclass, field
+
+from .tracing import runs_while_tracing
+
+_warned: set[tuple[str, str]] = set()
 
 
 @dataclass
@@ -19,3 +26,13 @@ class PatchReport:
                 first = next(name for name, each in modules.items() if each == text)
                 lines.append(f"  {verb} {first}{f' and {count - 1} more' if count > 1 else ''}: {text}")
         return "\n".join(lines)
+
+
+@runs_while_tracing
+def warn_once(patch_id: str, reason: str) -> bool:
+    """The modules that were patched together share an id, and give each reason once between them."""
+    is_new = (patch_id, reason) not in _warned
+    if is_new:
+        _warned.add((patch_id, reason))
+        warnings.warn(f"convstep leaves a call on its stock path: {reason}", stacklevel=2)
+    return is_new

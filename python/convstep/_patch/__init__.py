@@ -1,0 +1,49 @@
+"""One call that moves a stock model's convolutions into convstep. No framework is imported here."""
+
+from torch import nn
+
+from .._conv3d import MATH
+from .._runtime import choose
+from . import language_models, video
+from .families import FAMILIES
+from .report import PatchReport
+
+__all__ = ["PatchReport", "patch", "unpatch"]
+
+
+def _root(model: object) -> tuple[str, nn.Module]:
+    """The module to work on, and its name in `model`."""
+    if isinstance(model, nn.Module):
+        return "", model
+    if isinstance(vae := getattr(model, "vae", None), nn.Module):
+        return "vae", vae
+    raise TypeError(f"model is a {type(model).__name__}, expected a torch.nn.Module or a pipeline with a vae")
+
+
+def patch(model: object, *, math: str = "exact") -> PatchReport:
+    """Serves a model's 3 x 3 x 3 convolutions, or its decode steps' conv1d, with convstep.
+
+    Args:
+        model: any `torch.nn.Module`, or a diffusers pipeline, whose VAE is then patched.
+            Patching it again replaces its patch.
+        math: is passed to each conv3d step.
+    """
+    choose("math", math, MATH)
+    name, root = _root(model)
+    report = PatchReport(type(model).__name__)
+    if not video.has_convolutions(root) and not language_models.has_mixers(root):
+        known = ", ".join([*language_models.FAMILIES.values(), *(each.autoencoder for each in FAMILIES)])
+        raise ValueError(
+            f"{type(model).__name__} has nothing that convstep can patch. It supports {known}, "
+            "and any other model with a 3x3x3 nn.Conv3d of stride 1"
+        )
+    video.patch(name, root, math, report)
+    language_models.patch(name, root, report)
+    return report
+
+
+def unpatch(model: object) -> None:
+    """Undoes `patch`. A model that is not patched is left as it is."""
+    _, root = _root(model)
+    video.unpatch(root)
+    language_models.unpatch(root)

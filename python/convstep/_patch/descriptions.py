@@ -1,0 +1,189 @@
+"""The terms in which an adapter says what its family's layers, blocks and decoder are.
+
+A description is made from the modules as they are now, and lasts no longer than a decode. It names modules
+and never their weights, which an offloaded module has only while it runs.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from .hooks import hooks_of
+from .operands import AUTOCAST_TYPES, is_ordinary
+from .subclass import patch_of
+
+
+class Rule(NamedTuple):
+    """How the modules of one class are served."""
+
+    what: str
+    """What such a module is, for the report and for warnings."""
+    describe: Callable[[Any], Any]
+    """Gives a module's description, or None if it is not `what`."""
+    forward: Callable[..., Any]
+    """The class's calling convention. It takes the description in place of `self`, then the class's own
+    arguments, and calls the executor. It returns NotImplemented to leave a call to the stock forward."""
+    rank: int = 5
+    """Of the input, which is the first argument."""
+
+
+class Family(NamedTuple):
+    """All that an adapter file gives. Classes are named, so that no framework is imported."""
+
+    source: str
+    """The Python module that defines the classes."""
+    autoencoder: str
+    decoder: str
+    rules: dict[str, Rule]
+    """By class, for the decoder and what is in it."""
+    trials: list[dict[str, Any]]
+    """Configurations of tiny autoencoders with four latent channels, on which the rules are tried."""
+
+
+class Conv(NamedTuple):
+    """A convolution of stride 1, with the padding that its callers would have added."""
+
+    module: Any
+    """Has the weight and the bias."""
+    dtype: torch.dtype
+    history: str
+    padding: str
+    entered: tuple[nn.Module, ...]
+    """The modules that stock would call on its way to the weights. The executor runs their hooks."""
+
+
+class PixelNorm(NamedTuple):
+    """The norm of `norm_silu`, without the SiLU."""
+
+    module: Any
+    """Has `gamma`."""
+    entered: tuple[nn.Module, ...] = ()
+    dtype: None = None
+
+
+class Doubling(NamedTuple):
+    """Repeats each pixel along both sides."""
+
+    dtype: None = None
+
+
+class Stage(NamedTuple):
+    """A norm, an activation and a convolution."""
+
+    norm: nn.Module
+    activation: nn.Module
+    fused_norm: PixelNorm | None
+    """Set if the two above can be one pass."""
+    dropout: nn.Module | None
+    conv: Conv
+
+
+class Block(NamedTuple):
+    """Stages in a row, to whose result the input is added, through `shortcut` if there is one."""
+
+    stages: list[Stage]
+    shortcut: nn.Module | None
+    dtype: torch.dtype
+
+
+class Decoder(NamedTuple):
+    """A convolution, a body whose modules serve themselves, and a last stage."""
+
+    module: Any
+    first: Conv
+    last: Stage
+    channels_last: bool
+    """The layout within. The clip leaves in stock's."""
+    dtype: torch.dtype
+
+
+def _compute_type(module: nn.Module, name: str) -> torch.dtype | None:
+    """Of a parameter, while its module runs. None if it is computed on access, or is a tensor subclass."""
+    parameter = module._parameters.get(name)
+    if parameter is None or not is_ordinary(parameter):
+        return None
+    casts = [hook.compute_dtype for hook in hooks_of(module) if hasattr(hook, "compute_dtype")]
+    return casts[-1] if casts else parameter.dtype
+
+
+def conv(
+    module: Any,
+    kernel: tuple[int, ...],
+    *,
+    own_padding: int = 0,
+    history: str = "zeros",
+    padding: str = "zeros",
+) -> Conv | None:
+    """Describes an nn.Conv2d or nn.Conv3d, if it has this filter and itself pads by `own_padding` zeros."""
+    dtype, ones = _compute_type(module, "weight"), (1,) * len(kernel)
+    if dtype is None or module.weight.shape[2:] != kernel:
+        return None
+    if module._parameters.get("bias", True) is not None and _compute_type(module, "bias") != dtype:
+        return None
+    settings = (module.stride, module.dilation, module.groups, module.padding, module.padding_mode)
+    if settings != (ones, ones, 1, (own_padding,) * len(kernel), "zeros"):
+        return None
+    return Conv(module, dtype, history, padding, ())
+
+
+def inner_conv(module: Any, *, history: str, padding: str) -> Conv | None:
+    """Describes the unpadded 3 x 3 x 3 nn.Conv3d that a padding module calls."""
+    if type(module).forward is not nn.Conv3d.forward or patch_of(module) is None:
+        return None
+    found = conv(module, (3, 3, 3), history=history, padding=padding)
+    return None if found is None else Conv(module, found.dtype, history, padding, (module,))
+
+
+def pixel_norm(module: Any) -> PixelNorm | None:
+    """Describes the norm that Wan introduced, and that other families copy down to its attributes."""
+    if _compute_type(module, "gamma") not in AUTOCAST_TYPES or module.gamma.shape[1:] != (1, 1, 1):
+        return None
+    is_unbiased = not isinstance(module.bias, torch.Tensor) and module.bias == 0
+    is_scaled = not isinstance(module.scale, torch.Tensor) and module.scale == module.gamma.shape[0] ** 0.5
+    return PixelNorm(module) if module.channel_first and is_unbiased and is_scaled else None
+
+
+def _described(child: nn.Module) -> Any:
+    patch = patch_of(child)
+    return None if patch is None or patch.rule is None else patch.rule.describe(child)
+
+
+def _child_conv(child: nn.Module) -> Conv | None:
+    found = _described(child)
+    if not isinstance(found, Conv) or found.module.weight.shape[2:] != (3, 3, 3):
+        return None
+    return Conv(found.module, found.dtype, found.history, found.padding, (child, *found.entered))
+
+
+def stage(
+    norm: nn.Module, activation: nn.Module, convolution: nn.Module, dropout: nn.Module | None = None
+) -> Stage | None:
+    """Describes a parent's children, each by its own rule. Only the convolution must have one."""
+    found = _child_conv(convolution)
+    if found is None:
+        return None
+    fuses = (
+        type(activation) is nn.SiLU and not hooks_of(activation) and isinstance(_described(norm), PixelNorm)
+    )
+    # The guard passes no dropout that is on.
+    is_idle = dropout is None or (type(dropout) is nn.Dropout and not hooks_of(dropout))
+    return Stage(
+        norm, activation, PixelNorm(norm, (norm,)) if fuses else None, None if is_idle else dropout, found
+    )
+
+
+def block(first: Stage | None, second: Stage | None, shortcut: nn.Module | None) -> Block | None:
+    if first is None or second is None or first.conv.dtype != second.conv.dtype:
+        return None
+    return Block([first, second], shortcut, first.conv.dtype)
+
+
+def decoder(
+    module: nn.Module, first: nn.Module, last: Stage | None, *, channels_last: bool
+) -> Decoder | None:
+    found = _child_conv(first)
+    if found is None or last is None or found.dtype != last.conv.dtype:
+        return None
+    return Decoder(module, found, last, channels_last, found.dtype)

@@ -1,0 +1,12 @@
+"""Qwen-Image in diffusers: Wan 2.1's classes under other names."""
+
+from ..descriptions import Family
+from . import wan
+
+FAMILY = Family(
+    source="diffusers.models.autoencoders.autoencoder_kl_qwenimage",
+    autoencoder="AutoencoderKLQwenImage",
+    decoder="QwenImageDecoder3d",
+    rules=wan.rules("QwenImage"),
+    trials=[wan.TINY],
+)

@@ -1,0 +1,70 @@
+"""The fused tier's methods: each asks the guard, and then calls its rule or the stock method.
+
+A stock forward calls its children, which ask for themselves. So what a decoder cannot fuse its blocks may,
+then their layers, and last the plain tier.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from . import guard, operands
+from .descriptions import Rule
+from .report import warn_once
+
+DECODES = ("_decode", "tiled_decode")
+
+
+def _describe(module: nn.Module, rule: Rule) -> Any:
+    seal = guard.current_seal()
+    if seal is None or module not in seal.descriptions:
+        return None if guard.obstacle(module) else rule.describe(module)
+    if seal.descriptions[module] is guard.UNDESCRIBED:
+        seal.descriptions[module] = rule.describe(module)
+    return seal.descriptions[module]
+
+
+def forward(module: Any, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    patch = module._convstep
+    rule: Rule = patch.rule
+    x: Any = arguments[0] if arguments else next(iter(keywords.values()), None)
+    if torch.is_grad_enabled() and operands.needs_gradients(
+        [*tree_leaves((arguments, keywords)), *module.parameters()]
+    ):
+        reason: str | None = operands.NEEDS_GRADIENTS
+    else:
+        reason = operands.input_refusal(x)
+    if reason is None:
+        description = _describe(module, rule)
+        if description is None:
+            reason = f"a {type(module).__name__} has been changed, and is no longer just {rule.what}"
+        elif x.dim() != rule.rank:
+            reason = f"the input of a {type(module).__name__} has {x.dim()} dimensions"
+        elif (reason := operands.type_refusal(x, description.dtype)) is None:
+            result = rule.forward(description, *arguments, **keywords)
+            if result is not NotImplemented:
+                return result
+    # Only the lowest level warns, since those above it still leave the work to convstep.
+    has_layers = any(name != "parametrizations" for name in module._modules)
+    if reason is not None and not has_layers and "_conv_forward" not in patch.methods:
+        warn_once(patch.id, reason)
+    return stock(module, *arguments, **keywords)
+
+
+def decode(vae: Any, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Runs the guard once for all of a decode's tiles and chunks."""
+    if torch.compiler.is_compiling() or guard.is_under_seal(vae):
+        return stock(vae, *arguments, **keywords)
+    try:
+        children = [child for name, child in vae.named_children() if name != "encoder"]
+        with guard.holding(guard.seal_over(vae, children)):
+            return stock(vae, *arguments, **keywords)
+    except BaseException:
+        # An interrupted decode would otherwise keep gigabytes of caches until the next one.
+        if hasattr(vae, "_feat_map"):
+            vae._feat_map[:] = []  # the traceback's frames hold this list too
+            vae.clear_cache()
+        raise

@@ -1,0 +1,129 @@
+"""Whether the executor may run a module's description in place of its forward.
+
+It may if the module is *sealed*: only its library's own code would run within a call of it. Then nobody can
+tell that a tensor was never made, or was made in another layout. Hooks that only move weights do not break
+the seal, and nor do hooks on the module itself, which run around the executor as they would around stock.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.modules import module as global_hooks
+from torch.nn.modules.dropout import _DropoutNd
+
+from . import hooks
+from .subclass import is_override
+from .tracing import runs_while_tracing
+
+LIBRARIES = ("torch.nn.", "diffusers.")
+_METHODS = ("forward", "_conv_forward", "__call__", "_decode", "tiled_decode")
+
+
+@runs_while_tracing
+def is_original(function: Any, owner: type[Any]) -> bool:
+    """Whether this is a method that `owner` was written with. functools.wraps can fake all but globals."""
+    source = getattr(function, "__globals__", {}).get("__name__")
+    return source == owner.__module__ and function.__qualname__.startswith(f"{owner.__qualname__}.")
+
+
+@runs_while_tracing
+def _has_stock_methods(kind: type[Any]) -> bool:
+    for base in kind.__mro__[: kind.__mro__.index(nn.Module)]:
+        for name in base.__dict__.keys() & _METHODS:
+            method = base.__dict__[name]
+            if not (
+                is_override(method) or (base.__module__.startswith(LIBRARIES) and is_original(method, base))
+            ):
+                return False
+    return True
+
+
+def _own_obstacle(module: nn.Module) -> str | None:
+    if not _has_stock_methods(type(module)):
+        return "it has a forward of its own"
+    return "it has a _conv_forward of its own" if "_conv_forward" in module.__dict__ else None
+
+
+def descendants(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    """These modules and all within them, several times quicker than `Module.modules`."""
+    found = list(modules)
+    for module in found:
+        found += [child for child in module._modules.values() if child is not None]
+    return found
+
+
+def _obstacle_among(modules: list[nn.Module]) -> str | None:
+    if modules and (global_hooks._global_forward_hooks or global_hooks._global_forward_pre_hooks):
+        return "a global forward hook is registered"
+    for module in modules:
+        attributes = module.__dict__
+        if module._forward_hooks or module._forward_pre_hooks:
+            return f"a {type(module).__name__} in it has a hook"
+        if "_conv_forward" in attributes or (
+            "forward" in attributes
+            and (torch.compiler.is_compiling() or not hooks.only_moves_weights(module))
+        ):
+            return f"a {type(module).__name__} in it has been wrapped"
+        # Which values are dropped depends on the layout.
+        if isinstance(module, _DropoutNd) and module.training and module.p > 0:
+            return "its dropout is on"
+    for kind in {type(module) for module in modules}:
+        if not _has_stock_methods(kind):
+            return f"a {kind.__name__} in it has a forward of its own"
+    return None
+
+
+def obstacle(module: nn.Module) -> str | None:
+    """Why the module is not sealed."""
+    return _own_obstacle(module) or _obstacle_among(descendants([module])[1:])
+
+
+class Seal(NamedTuple):
+    """Stands while sealed modules run. No code of the owner's runs then, so what the guard found holds."""
+
+    descriptions: dict[nn.Module, Any]
+    """Has every sealed module for a key, and UNDESCRIBED for its value until it first runs."""
+    channels_last: bool
+
+
+UNDESCRIBED = object()
+_seal: ContextVar[Seal | None] = ContextVar("convstep.seal", default=None)
+
+
+def current_seal() -> Seal | None:
+    """A compiler runs the guard only as it traces, and picks layouts itself, so it gets none."""
+    return None if torch.compiler.is_compiling() else _seal.get()
+
+
+def is_under_seal(module: nn.Module) -> bool:
+    seal = current_seal()
+    return seal is not None and module in seal.descriptions
+
+
+def seal_over(owner: nn.Module, children: Iterable[nn.Module]) -> Seal | None:
+    """For a method of `owner` that calls only these children, if they are sealed and unhooked."""
+    modules = descendants(children)
+    if _own_obstacle(owner) or _obstacle_among(modules):
+        return None
+    return Seal(dict.fromkeys([owner, *modules], UNDESCRIBED), channels_last=False)
+
+
+def decoder_seal(decoder: nn.Module, channels_last: bool) -> Seal:
+    """For a decoder that the guard has passed. Within a decode, this continues the seal over that."""
+    seal = current_seal()
+    if seal is not None and decoder in seal.descriptions:
+        return Seal(seal.descriptions, channels_last)
+    return Seal(dict.fromkeys(descendants([decoder]), UNDESCRIBED), channels_last)
+
+
+@contextmanager
+def holding(seal: Seal | None) -> Iterator[None]:
+    token = _seal.set(seal)
+    try:
+        yield
+    finally:
+        _seal.reset(token)

@@ -1,0 +1,73 @@
+"""Which tensors a patched module may hand to convstep, and in which type."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+
+SERVED_TYPES = (torch.bfloat16, torch.float16)
+AUTOCAST_TYPES = (*SERVED_TYPES, torch.float32)
+NEEDS_GRADIENTS = "it needs gradients; use torch.no_grad()"
+
+# Other subclasses, such as quantised or sharded weights, have their own idea of a convolution.
+_ORDINARY = (Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
+
+
+def is_ordinary(tensor: object) -> bool:
+    return type(tensor) in _ORDINARY
+
+
+def needs_gradients(values: Iterable[object]) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in values)
+
+
+def autocast_type(x: Tensor) -> torch.dtype | None:
+    device = "cuda" if x.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def autocast(x: Tensor, *others: Tensor | None) -> tuple[Any, ...]:
+    """The operands of a convolution, as autocast would hand them to PyTorch's."""
+    dtype = autocast_type(x)
+    if dtype is None:
+        return x, *others
+    return tuple(None if each is None else each.to(dtype) for each in (x, *others))
+
+
+def input_refusal(x: Tensor) -> str | None:
+    """Why no operation of convstep's can take `x` here, whatever its type."""
+    if not is_ordinary(x) or x.is_nested:
+        return f"its input is a {type(x).__name__}, not an ordinary tensor"
+    if not (x.is_cuda or x.is_cpu):
+        return f"its input is on {x.device.type}, not on a CUDA device or the CPU"
+    if x.layout != torch.strided or x.numel() == 0:
+        return "its input is sparse or empty"
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return "it runs under forward-mode differentiation or a torch.func transform"
+    if torch.jit.is_tracing():  # type: ignore[attr-defined]
+        return "torch.jit is tracing it"
+    return None
+
+
+def type_refusal(x: Tensor, weight_type: torch.dtype | None) -> str | None:
+    """The same for the types of `x` and of the filter, if there is one."""
+    dtype = x.dtype
+    if weight_type is not None:
+        cast = autocast_type(x)
+        if cast is not None and dtype in AUTOCAST_TYPES and weight_type in AUTOCAST_TYPES:
+            dtype = cast
+        elif weight_type != dtype:
+            return f"its input is {dtype} and its weight {weight_type}"
+    if dtype not in SERVED_TYPES:
+        return f"it computes in {dtype}; load the model with torch_dtype=torch.bfloat16"
+    return None
+
+
+def is_channels_last(clip: Tensor) -> bool:
+    """As PyTorch's convolutions judge it: by the order of the strides, so a slice counts too."""
+    _, channel, frame, row, column = clip.stride()
+    return channel == 1 and channel < column <= row <= frame and not clip.is_contiguous()

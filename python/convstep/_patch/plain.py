@@ -1,0 +1,141 @@
+"""The plain tier: any nn.Conv3d with a 3 x 3 x 3 filter of stride 1, served at `_conv_forward`.
+
+That method gets the input and the weight that the stock code made, after all its padding, casting, offloading
+and LoRA. So this tier knows no model. It returns what F.conv3d would, in the same layout.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.modules.utils import _triple
+
+from .._conv3d import conv3d_into
+from . import operands
+from .guard import is_original
+from .report import warn_once
+from .subclass import stock_class
+
+WHAT = "a 3x3x3 convolution of stride 1"
+_ONES = (1, 1, 1)
+_NAMED_PADDINGS = {"valid": (0, 0, 0), "same": _ONES}
+_OVERRIDDEN = "it has a _conv_forward of its own"
+
+
+def fits(module: nn.Module) -> bool:
+    return isinstance(module, nn.Conv3d) and (module.kernel_size, module.stride) == ((3, 3, 3), _ONES)
+
+
+def _zero_padding(conv: nn.Conv3d) -> tuple[int, ...]:
+    padding = conv.padding
+    return _NAMED_PADDINGS.get(padding, ()) if isinstance(padding, str) else _triple(padding)
+
+
+def _settings_refusal(conv: nn.Conv3d) -> str | None:
+    if conv.stride != _ONES or conv.dilation != _ONES or conv.groups != 1:
+        return "it is strided, dilated or grouped"
+    if conv.padding_mode == "zeros" and not _is_foldable(_zero_padding(conv)):
+        return "its padding is wider than 1"
+    return None
+
+
+def _is_foldable(padding: tuple[int, ...]) -> bool:
+    return len(padding) == 3 and min(padding) >= 0 and max(padding) <= 1
+
+
+def _reaches_conv_forward(kind: type[Any]) -> bool:
+    """Judges a subclass's forward by the names that its methods mention. Some call F.conv3d themselves."""
+    for base in kind.__mro__[: kind.__mro__.index(nn.Conv3d)]:
+        codes = [getattr(each, "__wrapped__", each) for each in vars(base).values()]
+        names = {name for each in codes if hasattr(each, "__code__") for name in each.__code__.co_names}
+        if "_conv_forward" in names:
+            return True
+        if "forward" in vars(base) and "forward" not in names:
+            return False
+    return True
+
+
+def why_left(conv: nn.Conv3d) -> str | None:
+    """For the report: why this module cannot be served as it stands."""
+    kind = stock_class(conv)
+    if not fits(conv):
+        return f"not {WHAT}"
+    if isinstance(conv, LazyModuleMixin):
+        return "it is lazy, and changes its class when it first runs; patch it after that"
+    if "_conv_forward" in vars(conv) or not is_original(kind._conv_forward, nn.Conv3d):
+        return _OVERRIDDEN
+    if not _reaches_conv_forward(kind):
+        return "its forward convolves by itself, without _conv_forward"
+    return _settings_refusal(conv)
+
+
+def _call_refusal(conv: nn.Conv3d, x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+    if operands.needs_gradients((x, weight, bias)):
+        return operands.NEEDS_GRADIENTS
+    if not operands.is_ordinary(weight) or not (bias is None or operands.is_ordinary(bias)):
+        return f"its weight is a {type(weight).__name__}, or its bias no ordinary tensor"
+    reason = operands.input_refusal(x) or operands.type_refusal(x, weight.dtype) or _settings_refusal(conv)
+    if reason is not None:
+        return reason
+    if x.dim() not in (4, 5) or weight.shape[1:] != (x.shape[-4], 3, 3, 3) or weight.device != x.device:
+        return "its weight is no 3x3x3 filter for its input's channels and device"
+    if bias is not None and bias.dtype != weight.dtype and operands.autocast_type(x) is None:
+        return "its bias and its weight differ in type"
+    return None
+
+
+def _padded(conv: nn.Conv3d, x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    """The input, and how far a step must still pad it in time, rows and columns."""
+    mode = conv.padding_mode
+    if mode == "zeros":
+        return x, _zero_padding(conv)
+    sides = conv._reversed_padding_repeated_twice  # the other modes read this, and never `padding`
+    padding = (sides[4], sides[2], sides[0])
+    has_mode = mode == "replicate" or (mode == "reflect" and not padding[0] and min(x.shape[3:]) > 1)
+    if has_mode and _is_foldable(padding) and padding == (sides[5], sides[3], sides[1]):
+        return x, padding
+    return nn.functional.pad(x, sides, mode=mode), (0, 0, 0)
+
+
+def _convolve(conv: nn.Conv3d, x: Tensor, weight: Tensor, bias: Tensor | None, math: str) -> Tensor | None:
+    """None if the input is smaller than the filter, which is for PyTorch to complain of."""
+    x, weight, bias = operands.autocast(x, weight, bias)
+    x, (in_time, in_rows, in_columns) = _padded(conv, x)
+    batch, _, frames, height, width = x.shape
+    size = (frames + 2 * in_time - 2, height + 2 * in_rows - 2, width + 2 * in_columns - 2)
+    if min(size) < 1:
+        return None
+    last = operands.is_channels_last(x) or operands.is_channels_last(weight)
+    layout = torch.channels_last_3d if last else torch.contiguous_format
+    y = torch.empty((batch, weight.shape[0], *size), dtype=x.dtype, device=x.device, memory_format=layout)
+    mode = conv.padding_mode
+    padding = (mode if in_rows else "none", mode if in_columns else "none")
+    if not in_time:
+        conv3d_into(y, x[:, :, 2:], x[:, :, :2], weight, bias, "zeros", padding, math)
+        return y
+    # A centred convolution is a causal one that is a frame late. The frame of padding gives its last output.
+    if frames > 1:
+        conv3d_into(y[:, :, :-1], x[:, :, 1:], x[:, :, :1], weight, bias, mode, padding, math)
+    after = x[:, :, -1:] if mode == "replicate" else torch.zeros_like(x[:, :, -1:])
+    conv3d_into(y[:, :, -1:], after, x[:, :, -2:], weight, bias, mode, padding, math)
+    return y
+
+
+def conv_forward(conv: Any, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    call = (*arguments, *(keywords[name] for name in ("input", "weight", "bias") if name in keywords))
+    reason: str | None
+    if not is_original(stock, nn.Conv3d):
+        reason = _OVERRIDDEN
+    elif len(call) != 3 or len(arguments) + len(keywords) != 3:
+        reason = "_conv_forward got arguments that convstep does not know"
+    elif (reason := _call_refusal(conv, *call)) is None:
+        x, weight, bias = call
+        is_batched = x.dim() == 5
+        y = _convolve(conv, x if is_batched else x.unsqueeze(0), weight, bias, conv._convstep.math)
+        if y is not None:
+            return y if is_batched else y.squeeze(0)
+    if reason is not None:
+        warn_once(conv._convstep.id, reason)
+    return stock(conv, *arguments, **keywords)

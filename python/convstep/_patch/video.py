@@ -1,0 +1,108 @@
+"""Which modules get which tier, and what the report says of them."""
+
+import uuid
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import fused, guard, hooks, plain, subclass, trial
+from .descriptions import Family, Rule
+from .families import FAMILIES
+from .report import PatchReport
+
+
+def _library_class(module: nn.Module) -> type[Any]:
+    """The module's class, or for a user's subclass the one that it derives from."""
+    mro: tuple[type[Any], ...] = subclass.stock_class(module).__mro__
+    return next(kind for kind in mro if kind.__module__.startswith(guard.LIBRARIES))
+
+
+def _rule_for(module: nn.Module, family: Family) -> Rule | None:
+    kind = _library_class(module)
+    is_known = kind.__module__ == family.source or kind is getattr(nn, kind.__name__, None)
+    return family.rules.get(kind.__name__) if is_known else None
+
+
+@dataclass
+class _Walk:
+    """One patch on its way through a model."""
+
+    math: str
+    report: PatchReport
+    failures: dict[str, str | None] = field(default_factory=dict)
+    """The trial's result for each family that has been met."""
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    seen: set[nn.Module] = field(default_factory=set)
+
+    def visit(self, name: str, module: nn.Module, family: Family | None = None) -> None:
+        """`family` is set within a decoder. Children come first, as their parent is described by them."""
+        if module in self.seen:
+            return
+        self.seen.add(module)
+        kind = _library_class(module)
+        for each in FAMILIES:
+            if (kind.__module__, kind.__name__) == (each.source, each.decoder):
+                family = each if self._passes_trial(name, each) else None
+        for child_name, child in module.named_children():
+            self.visit(f"{name}.{child_name}".lstrip("."), child, family)
+        if any((kind.__module__, kind.__name__) == (each.source, each.autoencoder) for each in FAMILIES):
+            self._install(module, {each: fused.decode for each in fused.DECODES if hasattr(kind, each)})
+        else:
+            self._serve(name, module, family and _rule_for(module, family))
+
+    def _passes_trial(self, name: str, family: Family) -> bool:
+        if family.autoencoder not in self.failures:
+            trusting = _Walk("exact", PatchReport(""), {family.autoencoder: None})
+            self.failures[family.autoencoder] = trial.failure(family, lambda vae: trusting.visit("", vae))
+        failure = self.failures[family.autoencoder]
+        if failure is not None:
+            self.report.left[name] = failure
+            warnings.warn(
+                f"convstep fuses nothing, and serves only the convolutions: {failure}", stacklevel=2
+            )
+        return failure is None
+
+    def _install(
+        self, module: nn.Module, methods: dict[str, Callable[..., Any]], rule: Rule | None = None
+    ) -> None:
+        if methods:
+            subclass.install(module, subclass.Patch(methods, rule, self.math, self.id))
+
+    def _serve(self, name: str, module: nn.Module, rule: Rule | None) -> None:
+        methods: dict[str, Callable[..., Any]] = {}
+        served = left = None
+        if isinstance(module, nn.Conv3d) and (left := plain.why_left(module)) is None:
+            methods["_conv_forward"], served = plain.conv_forward, f"{plain.WHAT}, as its caller padded it"
+        if rule is not None and rule.describe(module) is not None:
+            # The guard decides at each call, so the module is fused as soon as the obstacle is gone.
+            methods["forward"] = fused.forward
+            left = guard.obstacle(module) if hooks.reaches_class_forward(module) else "its forward is wrapped"
+            served = rule.what if left is None else served
+        elif rule is not None and module._modules:
+            left, rule = f"not {rule.what}", None
+        else:
+            rule = None
+        self._install(module, methods, rule)
+        if served is not None:
+            is_fp32 = any(each.dtype == torch.float32 for each in module.parameters())
+            self.report.served[name] = f"{served}, once it computes in bf16 or fp16" if is_fp32 else served
+        elif left is not None:
+            self.report.left[name] = left
+
+
+def has_convolutions(model: nn.Module) -> bool:
+    return any(map(plain.fits, model.modules()))
+
+
+def patch(name: str, model: nn.Module, math: str, report: PatchReport) -> None:
+    unpatch(model)
+    _Walk(math, report).visit(name, model)
+
+
+def unpatch(model: nn.Module) -> None:
+    for module in model.modules():
+        subclass.remove(module)
