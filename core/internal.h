@@ -102,6 +102,7 @@ extern const cs_backend cs_cuda_backend, cs_cpu_backend, cs_reference_backend;
 struct convstep_context {
   const cs_backend *backend;
   int device, threads;
+  int callers_threads; /* as asked for, before the affinity mask and the quota cut them down; else 0 */
   bool trust_pointers, verbose;
   const char *forced_kernel; /* a kernel's own name, or null */
   int forced_variant;

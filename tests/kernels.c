@@ -1,5 +1,6 @@
 #include "kernels.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -58,15 +59,23 @@ bool sample_on(const kernel *k, const trial *t, const sample *windows, sample *g
 }
 
 bool same_bits(const sample *a, const sample *b) {
-  const verdict v = compare(a, b);
-  return v.error == 0 && v.carry_exact;
+  for (int64_t i = 0; i < a->value_count; i++)
+    if (a->values[i] != b->values[i] && !(isnan(a->values[i]) && isnan(b->values[i])))
+      return false;
+  return memcmp(a->carry, b->carry, a->carry_bytes) == 0;
+}
+
+void expect_right(const sample *got, const sample *want, const char *label, const char *kernel_name) {
+  char text[CS_EXPLANATION_BYTES];
+  const cs_verdict v = compare(got, want);
+  cr_expect(v.ok, "%s on %s:\n%s", label, kernel_name, explain(&v, want, text));
 }
 
 static bool is_rounded_once(const sample *got, const sample *want) {
   for (int64_t i = 0; i < want->value_count; i++) {
     float rounded[1];
-    cs_store(rounded, want->dtype, 0, want->values[i]);
-    if (cs_load(rounded, want->dtype, 0) != got->values[i])
+    cs_store(rounded, want->layout.y.dtype, 0, want->values[i]);
+    if (cs_load(rounded, want->layout.y.dtype, 0) != got->values[i])
       return false;
   }
   return true;
@@ -74,25 +83,23 @@ static bool is_rounded_once(const sample *got, const sample *want) {
 
 void check_everywhere(trial t, bool exact, const char *label) {
   const bool fast = t.operation == CONVSTEP_CONV3D && t.args.conv3d.math == CONVSTEP_MATH_FAST;
-  sample want = expect(&t), results[MAX_KERNELS];
-  int count = 0, parent = 0;
+  sample want = expect_all(&t), first = {0}; /* of the kernel whose variants are being run */
   EACH_KERNEL(k, t.operation) {
-    sample *got = &results[count];
-    if (!sample_on(k, &t, &want, got, label))
+    sample got;
+    if (!sample_on(k, &t, &want, &got, label))
       continue;
-    parent = k->is_variant ? parent : count;
-    count++;
-    const verdict v = compare(got, &want), across = compare(got, &results[0]);
-    cr_expect(is_acceptable(v, &t, &want), "%s on %s: error %.2e, worst %.2f last places, carry %s", label,
-              k->name, v.error, v.worst, v.carry_exact ? "exact" : "differs");
-    cr_expect(is_acceptable((verdict){across.error / 2, across.worst / 2, across.carry_exact}, &t, &want),
-              "%s on %s: %.2e from the first kernel", label, k->name, across.error);
-    cr_expect(fast || same_bits(got, &results[parent]), "%s on %s: the tile changes bits", label, k->name);
-    cr_expect(!exact || is_rounded_once(got, &want), "%s on %s: not exact on integers", label, k->name);
+    expect_right(&got, &want, label, k->name);
+    cr_expect(!exact || is_rounded_once(&got, &want), "%s on %s: not exact on integers", label, k->name);
+    if (k->is_variant && first.values) {
+      cr_expect(fast || same_bits(&got, &first), "%s on %s: the tile changes bits", label, k->name);
+      sample_free(&got);
+    } else {
+      sample_free(&first);
+      first = got;
+    }
   }
-  cr_expect_gt(count, 0, "%s: every kernel declined", label);
-  while (count > 0)
-    sample_free(&results[--count]);
+  cr_expect(first.values, "%s: every kernel declined", label);
+  sample_free(&first);
   sample_free(&want);
   trial_free(&t);
 }

@@ -4,8 +4,8 @@
 
 #include <criterion/criterion.h>
 
+#include "sample.h"
 #include "staging.h"
-#include "verdict.h"
 
 typedef struct kernel {
   const char *name;
@@ -26,7 +26,10 @@ bool run_on(const kernel *k, const trial *t, trial *result, const char *label);
 /* The same for the values and the carry alone. */
 bool sample_on(const kernel *k, const trial *t, const sample *windows, sample *got, const char *label);
 
-/* Every kernel against the reference and against the first; a kernel's variants must give its very bits.
+/* Fails the test, and says where, unless the verdict is good. */
+void expect_right(const sample *got, const sample *want, const char *label, const char *kernel_name);
+
+/* All of y on every kernel against the reference; a kernel's variants must give its very bits.
  * With `exact` data, each value must be the reference's, rounded once. Frees `t`. */
 void check_everywhere(trial t, bool exact, const char *label);
 

@@ -59,11 +59,11 @@ static void check_handover(const kernel *k, convstep_math math) {
     must(stage(k->context, &t, &s));
     shares = s.plan.workspace_bytes > 0;
     if (shares) {
-      sample want = expect(&t);
+      sample want = expect_all(&t);
       run_staged(&s);
       fetch(&s, false);
       sample got = observe(&t, &want);
-      cr_expect(is_acceptable(compare(&got, &want), &t, &want), "handover on %s", k->name);
+      expect_right(&got, &want, "handover", k->name);
       sample_free(&got);
       sample_free(&want);
     }

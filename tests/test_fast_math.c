@@ -53,8 +53,10 @@ Test(fast_math, hard_data) {
     EACH_KERNEL(k, CONVSTEP_CONV3D) {
       if (!sample_on(k, &t, &want, &got, "hard") || !sample_on(k, &t, &want, &again, "hard"))
         continue;
-      const verdict v = compare(&got, &want);
-      cr_expect(v.error <= 1e-2 && v.carry_exact, "kind %d on %s: error %.2e", kind, k->name, v.error);
+      const double error = compare(&got, &want).error;
+      expect_right(&got, &want, "hard data", k->name);
+      cr_expect(error <= cs_gate_for(CONVSTEP_BF16, CONVSTEP_MATH_FAST)->hard_error,
+                "kind %d on %s: error %.2e", kind, k->name, error);
       cr_expect(worst_pixel(&got, &want) <= 2e-2, "kind %d on %s: a pixel stands out", kind, k->name);
       cr_expect(same_bits(&got, &again), "kind %d on %s: two runs differ", kind, k->name);
       sample_free(&got);
@@ -75,12 +77,12 @@ Test(fast_math, is_used_on_the_cpu) {
     trial exact = conv3d_trial(&c);
     c.math = CONVSTEP_MATH_FAST;
     trial fast = conv3d_trial(&c);
-    sample want = expect(&exact), a, b;
+    sample want = expect(&fast), a, b;
     EACH_KERNEL(k, CONVSTEP_CONV3D) {
       if (k->backend != CONVSTEP_BACKEND_CPU)
         continue;
       cr_assert(sample_on(k, &fast, &want, &a, "fast") && sample_on(k, &exact, &want, &b, "exact"));
-      cr_expect(is_acceptable(compare(&a, &want), &fast, &want), "layer %d on %s", i, k->name);
+      expect_right(&a, &want, "a transformed layer", k->name);
       cr_expect_eq(same_bits(&a, &b), strcmp(k->name, "amx") == 0, "layer %d on %s", i, k->name);
       sample_free(&a);
       sample_free(&b);

@@ -20,8 +20,7 @@ static void check_in_place(trial t) {
     fetch(&s, false);
     unstage(&s);
     sample got = observe(&t, &want);
-    const verdict v = compare(&got, &want);
-    cr_expect(is_acceptable(v, &t, &want), "%s: error %.2e", k->name, v.error);
+    expect_right(&got, &want, "a large case", k->name);
     sample_free(&got);
     if (k->backend == CONVSTEP_BACKEND_CPU && t.operation == CONVSTEP_CONV3D)
       break;

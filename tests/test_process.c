@@ -112,10 +112,10 @@ static int count_threads(void) {
 }
 
 static bool runs_right(const convstep_context *context, trial t) {
-  sample want = expect(&t);
+  sample want = expect_on(&t, true, 1); /* on one thread, so that any team is the context's */
   must(run_trial(context, &t));
   sample got = observe(&t, &want);
-  const bool right = is_acceptable(compare(&got, &want), &t, &want);
+  const bool right = compare(&got, &want).ok;
   sample_free(&got);
   sample_free(&want);
   trial_free(&t);

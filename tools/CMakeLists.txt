@@ -1,5 +1,5 @@
-add_library(convstep_harness STATIC harness/cases.c harness/staging.c harness/trial.c harness/verdict.c command/shapes.c)
-target_include_directories(convstep_harness PUBLIC harness command ${PROJECT_SOURCE_DIR}/core)
+add_library(convstep_harness STATIC harness/cases.c harness/sample.c harness/staging.c harness/trial.c command/shapes.c)
+target_include_directories(convstep_harness PUBLIC harness command ${PROJECT_SOURCE_DIR}/core ${PROJECT_SOURCE_DIR}/verdict)
 target_link_libraries(convstep_harness PUBLIC convstep_static m PRIVATE OpenMP::OpenMP_C)
 
 add_executable(convstep_command

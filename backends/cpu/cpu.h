@@ -21,6 +21,9 @@ convstep_status cs_read_isa(cs_processor *processor);
 /* Whole CPUs that the cgroups of this process allow, or INT_MAX. `root` is put before each path. */
 int cs_cpu_quota(const char *root);
 
+/* Sets the context's threads: as many as were asked for, or else `cores`, if the process may use them. */
+void cs_size_team(convstep_context *context, int cores);
+
 /* How many threads are worth waking for work that one would do in `cycles`. */
 int cs_workers_for(const convstep_context *context, double cycles);
 

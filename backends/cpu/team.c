@@ -45,8 +45,12 @@ static void work(const batch *b, share *shares, int worker) {
   (void)fesetenv(&own_mode);
 }
 
-/* The team always has its full size: libgomp ends the threads that a smaller one leaves out, and would have
- * to start them again. */
+/* libgomp ends the threads that a smaller team leaves out, and has to start them again for a larger one. So
+ * the team always has its full size, and that of the caller's own regions if the caller asked for as many. */
+static int team_size(const convstep_context *context) {
+  return (int)cs_max(context->threads, cs_min(context->callers_threads, omp_get_max_threads()));
+}
+
 static void *run_team(void *argument) {
   const batch *b = argument;
   share shares[b->workers];
@@ -60,8 +64,8 @@ static void *run_team(void *argument) {
 
 void cs_run_tasks(const convstep_context *context, int workers, int64_t items, cs_task *task,
                   const void *job) {
-  batch b = {context->threads, workers, items, task, job};
   const bool alone = workers == 1 || items == 1;
+  batch b = {alone ? 1 : team_size(context), workers, items, task, job};
   pthread_t leader;
   if (!alone && !forked) {
     run_team(&b);

@@ -67,6 +67,14 @@ int cs_cpu_quota(const char *root) {
   return (int)least;
 }
 
+void cs_size_team(convstep_context *context, int cores) {
+  const int asked = context->threads            ? context->threads
+                    : getenv("OMP_NUM_THREADS") ? omp_get_max_threads()
+                                                : 0;
+  context->callers_threads = asked;
+  context->threads = (int)cs_min(asked ? asked : cores, cs_min(omp_get_num_procs(), cs_cpu_quota("")));
+}
+
 /* Once OpenMP binds its threads, a thread's own mask is one place, and the team's is all of them. */
 static bool read_mask(hwloc_topology_t topology, hwloc_bitmap_t mask) {
   enum { MAX_PLACE = 4096 };
@@ -121,10 +129,7 @@ static convstep_status load(hwloc_topology_t topology, convstep_context *context
   const int cores = count_cores(topology);
   if (cores == 0)
     return no_memory();
-  const int wanted = context->threads            ? context->threads
-                     : getenv("OMP_NUM_THREADS") ? omp_get_max_threads()
-                                                 : cores;
-  context->threads = (int)cs_min(wanted, cs_min(omp_get_num_procs(), cs_cpu_quota("")));
+  cs_size_team(context, cores);
 
   hwloc_obj_t package = hwloc_get_obj_by_type(topology, HWLOC_OBJ_PACKAGE, 0);
   const char *model = package ? hwloc_obj_get_info_by_name(package, "CPUModel") : NULL;

@@ -1,26 +1,48 @@
-/* The definition of each operation in fp32, one output at a time. */
+/* The definition of each operation in fp32. No result depends on the number of threads. */
+#include "reference.h"
+
+#include <limits.h>
 #include <math.h>
-#include <stdio.h>
 
-#include "element.h"
-#include "internal.h"
+/* ---- Threads ---- */
 
-static float silu(float z) { return z / (1 + expf(-z)); }
+typedef struct {
+  const cs_loop *loop;
+  int64_t first_item;
+} round_of_work;
+
+static void run_in_round(const void *job, int64_t item, int worker) {
+  const round_of_work *round = job;
+  round->loop->task(round->loop->job, round->first_item + item, worker);
+}
+
+convstep_status cs_run_loop(const convstep_context *context, cs_loop loop) {
+  const double cycles_between_reports = 5e8;
+  const int64_t per_round = context->threads * (int64_t)ceil(cycles_between_reports / loop.cycles);
+  const cs_watcher *watcher = context->state;
+  for (int64_t done = 0; done < loop.items;) {
+    const int64_t count = cs_min(per_round, loop.items - done);
+    cs_run_tasks(context, cs_workers_for(context, (double)count * loop.cycles), count, run_in_round,
+                 &(round_of_work){&loop, done});
+    done += count;
+    const double left = (double)(loop.items - done) / (double)loop.items;
+    if (watcher && !watcher->report(context, loop.to - (loop.to - loop.from) * left))
+      return cs_fail(CONVSTEP_ERROR_UNAVAILABLE, "the reference was interrupted");
+  }
+  return CONVSTEP_OK;
+}
 
 /* ---- conv3d ---- */
 
-static cs_volume dense_weight(const cs_weight *weight, void *data) {
+static cs_volume dense_weight(const cs_weight *weight) {
   const cs_taps taps = weight->taps;
-  return (cs_volume){data,
-                     (int64_t)weight->in_channels * cs_count_taps(taps),
-                     cs_count_taps(taps),
-                     cs_spatial_taps(taps),
-                     taps.columns,
-                     1};
+  return (cs_volume){weight->view.data,   (int64_t)weight->in_channels * cs_count_taps(taps),
+                     cs_count_taps(taps), cs_spatial_taps(taps),
+                     taps.columns,        1};
 }
 
 static size_t packed_bytes(const cs_kernel *kernel, const cs_weight *weight) {
-  return (size_t)(weight->out_channels * dense_weight(weight, NULL).batch) * sizeof(uint16_t);
+  return (size_t)(weight->out_channels * dense_weight(weight).batch) * sizeof(uint16_t);
 }
 
 static convstep_status pack(const convstep_context *context, const cs_kernel *kernel, const cs_weight *weight,
@@ -35,47 +57,114 @@ static convstep_status pack(const convstep_context *context, const cs_kernel *ke
   return CONVSTEP_OK;
 }
 
-static float convolve(const cs_conv3d *p, const cs_volume *weight, cs_coord at, int64_t o) {
-  float sum = p->bias ? cs_load(p->bias, p->bias_dtype, o * p->bias_stride) : 0;
-  for (int index = 0; index < cs_count_taps(p->weight.taps); index++) {
-    const cs_tap tap = cs_tap_at(p->weight.taps, index);
-    const cs_volume frame = cs_stream_volume(p, at.frame + tap.frame);
-    const int h = cs_source_index(p->rows, (int)at.row + tap.row);
-    const int w = cs_source_index(p->columns, (int)at.column + tap.column);
-    if (!frame.data || h < 0 || w < 0)
-      continue;
-    const uint16_t *pixel = cs_at(&frame, at.batch, 0, 0, h, w);
-    const uint16_t *filter = cs_at(weight, o, 0, tap.frame, tap.row, tap.column);
-    for (int64_t i = 0; i < p->in_channels; i++)
-      sum += cs_load(filter, p->dtype, i * weight->channel) * cs_load(pixel, p->dtype, i * frame.channel);
+cs_block cs_block_at(cs_coord size, int64_t channels, int64_t index) {
+  const int64_t runs = cs_ceil_div(cs_count_pixels(size), CS_BLOCK_PIXELS);
+  const int64_t pixel = index % runs * CS_BLOCK_PIXELS, channel = index / runs * CS_BLOCK_CHANNELS;
+  cs_block block = {(int)cs_min(CS_BLOCK_PIXELS, cs_count_pixels(size) - pixel),
+                    (int)cs_min(CS_BLOCK_CHANNELS, channels - channel), channel};
+  for (int n = 0; n < block.pixels; n++)
+    block.at[n] = cs_position_of(pixel + n, size);
+  return block;
+}
+
+cs_pixel cs_stream_pixel(const cs_conv3d *p, cs_coord in_stream) {
+  const cs_volume frame = cs_stream_volume(p, in_stream.frame);
+  return (cs_pixel){frame.data ? cs_at(&frame, in_stream.batch, 0, 0, in_stream.row, in_stream.column) : NULL,
+                    frame.channel};
+}
+
+cs_pixel cs_tap_pixel(const cs_conv3d *p, cs_coord at, cs_tap tap) {
+  const int h = cs_source_index(p->rows, (int)at.row + tap.row);
+  const int w = cs_source_index(p->columns, (int)at.column + tap.column);
+  return h < 0 || w < 0 ? (cs_pixel){0}
+                        : cs_stream_pixel(p, (cs_coord){at.batch, at.frame + tap.frame, h, w});
+}
+
+void cs_load_factors(const cs_conv3d *p, const cs_block *block, cs_tap tap, const cs_pixel *pixels,
+                     int64_t first_in_channel, cs_factors *factors) {
+  const cs_volume weight = p->weight.format ? dense_weight(&p->weight) : p->weight.view;
+  const convstep_dtype dtype = p->dtype;
+  const int count = factors->count = (int)cs_min(CS_RUN_CHANNELS, p->in_channels - first_in_channel);
+  memset(factors->weights, 0, (size_t)count * sizeof factors->weights[0]);
+  for (int o = 0; o < block->channels; o++) {
+    const uint16_t *filter = cs_at(&weight, block->first_channel + o, 0, tap.frame, tap.row, tap.column);
+    for (int i = 0; i < count; i++)
+      factors->weights[i][o] = cs_load(filter, dtype, (first_in_channel + i) * weight.channel);
   }
-  if (p->residual.data)
-    sum += cs_load(cs_at(&p->residual, at.batch, o, at.frame, at.row, at.column), p->dtype, 0);
-  return sum;
+  for (int i = 0; i < count; i++)
+    for (int n = 0; n < block->pixels; n++)
+      if (pixels[n].data)
+        factors->inputs[n][i] = cs_load(pixels[n].data, dtype, (first_in_channel + i) * pixels[n].stride);
+}
+
+CS_WIDEST_VECTORS static void add_products(float *restrict sums, const cs_factors *restrict factors, int n) {
+  for (int i = 0; i < factors->count; i++)
+    for (int o = 0; o < CS_BLOCK_CHANNELS; o++)
+      sums[o] += factors->weights[i][o] * factors->inputs[n][i];
+}
+
+static void add_tap(const cs_conv3d *p, const cs_block *block, cs_tap tap, float sums[][CS_BLOCK_CHANNELS]) {
+  cs_pixel pixels[CS_BLOCK_PIXELS];
+  for (int n = 0; n < block->pixels; n++)
+    pixels[n] = cs_tap_pixel(p, block->at[n], tap);
+  for (int64_t i = 0; i < p->in_channels; i += CS_RUN_CHANNELS) {
+    cs_factors factors;
+    cs_load_factors(p, block, tap, pixels, i, &factors);
+    for (int n = 0; n < block->pixels; n++)
+      if (pixels[n].data)
+        add_products(sums[n], &factors, n);
+  }
+}
+
+static void convolve_block(const void *job, int64_t index, int worker) {
+  const cs_conv3d *p = job;
+  const cs_block block = cs_block_at(p->size, p->out_channels, index);
+  float sums[CS_BLOCK_PIXELS][CS_BLOCK_CHANNELS] = {0};
+  for (int n = 0; n < block.pixels; n++)
+    for (int o = 0; o < block.channels; o++)
+      sums[n][o] = cs_bias_of(p, block.first_channel + o);
+  for (int tap = 0; tap < cs_count_taps(p->weight.taps); tap++)
+    add_tap(p, &block, cs_tap_at(p->weight.taps, tap), sums);
+  for (int n = 0; n < block.pixels; n++)
+    for (int o = 0; o < block.channels; o++) {
+      if (p->residual.data)
+        sums[n][o] += cs_residual_of(p, block.at[n], block.first_channel + o);
+      cs_store_in_clip(&p->y, p->y_dtype, block.at[n], block.first_channel + o, sums[n][o]);
+    }
+}
+
+static void copy_carry(const cs_conv3d *p) {
+  const cs_coord size = cs_input_size(p, CS_CARRY_FRAMES);
+  for (int64_t index = 0; index < cs_count_pixels(size); index++) {
+    const cs_coord at = cs_position_of(index, size);
+    const cs_pixel pixel =
+        cs_stream_pixel(p, (cs_coord){at.batch, p->size.frame + at.frame, at.row, at.column});
+    for (int64_t i = 0; i < p->in_channels; i++)
+      *cs_at(&p->cache_out, at.batch, i, at.frame, at.row, at.column) =
+          pixel.data ? pixel.data[i * pixel.stride] : 0;
+  }
 }
 
 static convstep_status conv3d(const convstep_context *context, const cs_kernel *kernel,
                               const cs_problem *problem, const cs_plan *plan) {
   const cs_conv3d *p = &problem->conv3d;
-  const cs_volume weight = p->weight.format ? dense_weight(&p->weight, p->weight.view.data) : p->weight.view;
-  for (int64_t pixel = 0; pixel < cs_count_pixels(p->size); pixel++) {
-    const cs_coord at = cs_position_of(pixel, p->size);
-    for (int64_t o = 0; o < p->out_channels; o++)
-      cs_store(p->y.data, p->y_dtype, cs_offset(&p->y, at.batch, o, at.frame, at.row, at.column),
-               convolve(p, &weight, at, o));
-  }
-  const cs_coord carry = cs_input_size(p, CS_CARRY_FRAMES);
-  for (int64_t pixel = 0; p->cache_out.data && pixel < cs_count_pixels(carry); pixel++) {
-    const cs_coord at = cs_position_of(pixel, carry);
-    const cs_volume frame = cs_stream_volume(p, p->size.frame + at.frame);
-    for (int64_t i = 0; i < p->in_channels; i++)
-      *cs_at(&p->cache_out, at.batch, i, at.frame, at.row, at.column) =
-          frame.data ? *cs_at(&frame, at.batch, i, 0, at.row, at.column) : 0;
-  }
-  return CONVSTEP_OK;
+  if (p->cache_out.data)
+    copy_carry(p);
+  return cs_run_loop(context, cs_block_loop(p, convolve_block));
 }
 
 /* ---- conv1d ---- */
+
+enum { CYCLES_PER_ACTIVATION = 50 };
+
+static float activate(float sum, float size, int terms, bool silu) {
+  return silu ? sum / (1 + expf(-sum)) : sum;
+}
+
+typedef struct {
+  const void *problem;
+  cs_finish *finish;
+} finishing_job;
 
 static int64_t index_of(const cs_channels *tensor, int64_t outer, int64_t channel, int64_t inner) {
   return outer * tensor->outer + channel * tensor->channel + inner * tensor->inner;
@@ -85,7 +174,7 @@ static float value_of(const cs_channels *tensor, int64_t outer, int64_t channel,
   return cs_load(tensor->data, tensor->dtype, index_of(tensor, outer, channel, inner));
 }
 
-static void decode(const cs_conv1d *p, int64_t b, const cs_row *row, int64_t d) {
+static void decode(const cs_conv1d *p, cs_finish *finish, int64_t b, const cs_row *row, int64_t d) {
   const convstep_dtype stored = p->state.dtype;
   float u[CS_MAX_TAPS] = {0};
   for (int j = 1; j < p->taps; j++)
@@ -104,58 +193,82 @@ static void decode(const cs_conv1d *p, int64_t b, const cs_row *row, int64_t d) 
       cs_move(p->state_out.data, stored,
               index_of(&p->state_out, row->write_slot, d, (row->token_column + t) % p->columns), &token,
               stored, 0);
-    float sum = p->bias.data ? value_of(&p->bias, 0, d, 0) : 0;
+    float sum = p->bias.data ? value_of(&p->bias, 0, d, 0) : 0, size = fabsf(sum);
     for (int j = 0; j < p->taps; j++) {
       u[j] = j + 1 < p->taps ? u[j + 1] : cs_load(&token, stored, 0);
-      sum += value_of(&p->weight, 0, d, j) * u[j];
+      const float term = value_of(&p->weight, 0, d, j) * u[j];
+      sum += term;
+      size += fabsf(term);
     }
-    cs_store(p->y.data, p->y.dtype, index_of(&p->y, b, d, row->first_token + t), p->silu ? silu(sum) : sum);
+    cs_store(p->y.data, p->y.dtype, index_of(&p->y, b, d, row->first_token + t),
+             finish(sum, size, p->taps + 1, p->silu));
   }
 }
 
-static convstep_status conv1d(const convstep_context *context, const cs_kernel *kernel,
-                              const cs_problem *problem, const cs_plan *plan) {
-  const cs_conv1d *p = &problem->conv1d;
+/* Threads share out channels and not rows, so even rows that share a slot meet it in one order. */
+enum { CHANNELS_PER_TASK = 256 };
+
+static void decode_channels(const void *argument, int64_t item, int worker) {
+  const finishing_job *job = argument;
+  const cs_conv1d *p = job->problem;
+  const int64_t first = item * CHANNELS_PER_TASK, end = cs_min(first + CHANNELS_PER_TASK, p->channels);
   for (int64_t b = 0; b < p->rows; b++) {
     const cs_row row = cs_resolve_row(p, b);
-    for (int64_t d = 0; d < p->channels; d++) {
+    for (int64_t d = first; d < end; d++) {
       if (!row.padding)
-        decode(p, b, &row, d);
+        decode(p, job->finish, b, &row, d);
       else if (p->zero_padding)
         for (int t = 0; t < row.tokens; t++)
           cs_store(p->y.data, p->y.dtype, index_of(&p->y, b, d, row.first_token + t), 0);
     }
   }
-  return CONVSTEP_OK;
+}
+
+convstep_status cs_reference_conv1d(const convstep_context *context, const cs_conv1d *p, cs_finish *finish) {
+  const double tokens = (double)p->tokens * (p->token_offsets.data ? 1 : (double)p->rows);
+  return cs_run_loop(context, (cs_loop){decode_channels, &(finishing_job){p, finish},
+                                        cs_ceil_div(p->channels, CHANNELS_PER_TASK),
+                                        tokens * CHANNELS_PER_TASK * CYCLES_PER_ACTIVATION, 0, 1});
+}
+
+static convstep_status conv1d(const convstep_context *context, const cs_kernel *kernel,
+                              const cs_problem *problem, const cs_plan *plan) {
+  return cs_reference_conv1d(context, &problem->conv1d, activate);
 }
 
 /* ---- norm_silu ---- */
 
+static void norm_pixel(const void *argument, int64_t pixel, int worker) {
+  const finishing_job *job = argument;
+  const cs_norm *p = job->problem;
+  const cs_coord at = cs_position_of(pixel, p->size);
+  const uint16_t *x = cs_at(&p->x, at.batch, 0, at.frame, at.row, at.column);
+  float squares = 0;
+  for (int64_t c = 0; c < p->channels; c++)
+    squares += cs_load(x, p->dtype, c * p->x.channel) * cs_load(x, p->dtype, c * p->x.channel);
+  const float norm = sqrtf(squares) < 1e-12F ? 1e-12F : sqrtf(squares);
+  for (int64_t c = 0; c < p->channels; c++) {
+    const float gain = sqrtf((float)p->channels) * cs_load(p->gamma, p->gamma_dtype, c * p->gamma_stride);
+    const float normed = cs_load(x, p->dtype, c * p->x.channel) / norm * gain;
+    cs_store_in_clip(&p->y, p->y_dtype, at, c, job->finish(normed, fabsf(normed), (int)p->channels, p->silu));
+  }
+}
+
+convstep_status cs_reference_norm(const convstep_context *context, const cs_norm *p, cs_finish *finish) {
+  return cs_run_loop(context, (cs_loop){norm_pixel, &(finishing_job){p, finish}, cs_count_pixels(p->size),
+                                        (double)p->channels * CYCLES_PER_ACTIVATION, 0, 1});
+}
+
 static convstep_status norm_silu(const convstep_context *context, const cs_kernel *kernel,
                                  const cs_problem *problem, const cs_plan *plan) {
-  const cs_norm *p = &problem->norm;
-  for (int64_t pixel = 0; pixel < cs_count_pixels(p->size); pixel++) {
-    const cs_coord at = cs_position_of(pixel, p->size);
-    const uint16_t *x = cs_at(&p->x, at.batch, 0, at.frame, at.row, at.column);
-    float squares = 0;
-    for (int64_t c = 0; c < p->channels; c++)
-      squares += cs_load(x, p->dtype, c * p->x.channel) * cs_load(x, p->dtype, c * p->x.channel);
-    const float norm = sqrtf(squares) < 1e-12F ? 1e-12F : sqrtf(squares);
-    for (int64_t c = 0; c < p->channels; c++) {
-      const float gain = sqrtf((float)p->channels) * cs_load(p->gamma, p->gamma_dtype, c * p->gamma_stride);
-      const float normed = cs_load(x, p->dtype, c * p->x.channel) / norm * gain;
-      cs_store(p->y.data, p->y_dtype, cs_offset(&p->y, at.batch, c, at.frame, at.row, at.column),
-               p->silu ? silu(normed) : normed);
-    }
-  }
-  return CONVSTEP_OK;
+  return cs_reference_norm(context, &problem->norm, activate);
 }
 
 /* ---- The backend ---- */
 
 static convstep_status open_reference(convstep_context *context) {
-  context->threads = 1;
-  (void)snprintf(context->hardware, sizeof context->hardware, "plain C in fp32, on one thread");
+  cs_size_team(context, INT_MAX);
+  (void)snprintf(context->hardware, sizeof context->hardware, "plain C in fp32");
   return CONVSTEP_OK;
 }
 

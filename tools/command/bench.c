@@ -4,9 +4,9 @@
 
 #include "meter.h"
 #include "request.h"
+#include "sample.h"
 #include "staging.h"
 #include "table.h"
-#include "verdict.h"
 
 typedef struct {
   double log_speed, log_limit;
@@ -20,8 +20,8 @@ static bool measure(table *out, const shape *size, staged *s, const sample *want
   run_staged(s);
   fetch(s, false);
   sample got = observe(s->source, want);
-  const verdict v = compare(&got, want);
-  const bool right = is_acceptable(v, s->source, want), is_conv3d = size->operation == CONVSTEP_CONV3D;
+  const cs_verdict v = compare(&got, want);
+  const bool right = v.ok, is_conv3d = size->operation == CONVSTEP_CONV3D;
   sample_free(&got);
 
   const convstep_context_info about = describe_context(s->context);

@@ -5,9 +5,9 @@
 #include <strings.h>
 
 #include "request.h"
+#include "sample.h"
 #include "staging.h"
 #include "table.h"
-#include "verdict.h"
 
 enum { BACKENDS = 2, MAX_RESULTS = 64 };
 
@@ -44,8 +44,8 @@ static bool report(table *out, const shape *s, convstep_context *const *contexts
     while (other < results + count && (other->backend == each->backend || !other->got.values))
       other++;
     const bool ran = each->got.values;
-    const verdict v = ran ? compare(&each->got, want) : (verdict){NAN, NAN};
-    const bool good = !ran || is_acceptable(v, t, want);
+    const cs_verdict v = ran ? compare(&each->got, want) : (cs_verdict){.error = NAN, .worst = NAN};
+    const bool good = !ran || v.ok;
     add_row(out, (cell[]){{operation_name(s->operation)},
                           {shape_text(s, text)},
                           {describe_context(contexts[each->backend]).backend_name},

@@ -4,8 +4,8 @@
 
 #include "meter.h"
 #include "request.h"
+#include "sample.h"
 #include "staging.h"
-#include "verdict.h"
 
 enum { CHUNK_FRAMES = 4, CHUNKS = 4, TOKENS = 16 };
 
@@ -55,8 +55,8 @@ static bool show(const stream *s, void (*run)(const void *), const sample *want,
   const double seconds = meter_for(describe_context(s->whole.context).backend)->time(run, s);
   fetch(&s->whole, false);
   sample got = observe(t, want);
-  const verdict v = compare(&got, want);
-  const bool right = is_acceptable(v, t, want), is_conv3d = t->operation == CONVSTEP_CONV3D;
+  const cs_verdict v = compare(&got, want);
+  const bool right = v.ok, is_conv3d = t->operation == CONVSTEP_CONV3D;
   printf("  kernel  %s\n  error   %.2e against the fp32 reference, carry %s: %s\n  speed   %.4g %s, %.3g ms "
          "in all\n",
          kernel, v.error, v.carry_exact ? "bit-exact" : "differs", right ? "ok" : "MISS",

@@ -1,5 +1,7 @@
 #include "staging.h"
 
+#include <string.h>
+
 convstep_context *open_context(convstep_backend backend, const char *kernel, int threads) {
   const convstep_context_options options = {
       .struct_size = sizeof options, .backend = backend, .threads = threads, .kernel = kernel};
@@ -41,12 +43,23 @@ convstep_status run_step(const convstep_context *context, convstep_operation ope
   }
 }
 
+/* Filled with NaNs, which show in y if a kernel relies on what it did not write. */
+static void *allocate_poisoned(const convstep_context *context, size_t bytes) {
+  char poison[1 << 14];
+  void *memory = NULL;
+  size_t done = bytes < sizeof poison ? bytes : sizeof poison;
+  must(convstep_alloc(context, bytes, &memory));
+  must(convstep_copy(context, memory, memset(poison, POISON, done), done));
+  for (; done < bytes; done *= 2)
+    must(convstep_copy(context, (char *)memory + done, memory, done < bytes - done ? done : bytes - done));
+  return memory;
+}
+
 static void pack_weight(staged *s) {
   convstep_conv3d_args *a = &s->args.conv3d;
   convstep_conv3d_pack_args pack = {.struct_size = sizeof pack, .weight = a->weight, .math = a->math};
   must(convstep_conv3d_pack_size(s->context, &pack, &pack.buffer_bytes));
-  must(convstep_alloc(s->context, pack.buffer_bytes, &s->packed_buffer));
-  pack.buffer = s->packed_buffer;
+  pack.buffer = s->packed_buffer = allocate_poisoned(s->context, pack.buffer_bytes);
   must(convstep_conv3d_pack(s->context, &pack, &s->packed));
   a->weight = (convstep_tensor){0};
   a->packed_weight = &s->packed;
@@ -67,8 +80,7 @@ convstep_status stage(const convstep_context *context, trial *t, staged *s) {
     pack_weight(s);
   must(plan_step(context, t->operation, &s->args, &s->plan));
   if (s->plan.workspace_bytes > 0) {
-    must(convstep_alloc(context, s->plan.workspace_bytes, &s->workspace));
-    s->args.conv3d.workspace = s->workspace;
+    s->args.conv3d.workspace = s->workspace = allocate_poisoned(context, s->plan.workspace_bytes);
     s->args.conv3d.workspace_bytes = s->plan.workspace_bytes;
   }
   return CONVSTEP_OK;

@@ -1,4 +1,5 @@
-/* A trial made ready on a context: its tensors there, its weights packed if it says so, and a workspace. */
+/* A trial made ready on a context: its tensors there, its weights packed if it says so, and a poisoned
+ * workspace. */
 #ifndef STAGING_H
 #define STAGING_H
 

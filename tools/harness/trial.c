@@ -10,7 +10,7 @@
 
 #include "element.h"
 
-enum { POISON = 0xff, MARGIN = 256, QUANTILES = 1 << 16, FAILED = 2 };
+enum { MARGIN = 256, QUANTILES = 1 << 16, FAILED = 2 };
 
 void fail(const char *format, ...) {
   va_list arguments;

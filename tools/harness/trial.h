@@ -74,7 +74,7 @@ typedef struct block {
   bool written; /* by the step */
 } block;
 
-enum { MAX_TENSORS = 12 };
+enum { MAX_TENSORS = 12, POISON = 0xff };
 
 typedef struct trial {
   convstep_operation operation;
