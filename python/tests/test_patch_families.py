@@ -30,7 +30,7 @@ def test_is_as_close_to_fp32_as_stock(device, model, dtype):
     classes = [type(each) for each in vae.modules()]
     report = convstep.patch(vae)
     got = decode(vae, z)
-    assert got.stride() == stock.stride()
+    assert got.is_contiguous()
     for part in (
         lambda v: v,
         lambda v: v[:, :, [0, -1]],

@@ -21,9 +21,11 @@ def _runs_channels_last() -> bool:
     return seal is not None and seal.channels_last
 
 
-def _arranged(x: Tensor) -> Tensor:
-    """Outside a sealed decoder someone may look at a tensor, so there the layout stays as it comes."""
-    return x.contiguous(memory_format=torch.channels_last_3d) if _runs_channels_last() else x
+def _arranged(x: Tensor, padding: str = "zeros") -> Tensor:
+    """Outside a sealed decoder someone may look at a tensor, so there the layout is what stock's would be."""
+    if _runs_channels_last():
+        return x.contiguous(memory_format=torch.channels_last_3d)
+    return x if operands.padding_keeps_layout(x, padding) else x.contiguous()
 
 
 # ---- Layers ----
@@ -42,7 +44,7 @@ def convolve(
         # Under autocast a residual may have another type, and stock's sum then has the wider of the two.
         adds = residual is None or residual.dtype == x.dtype
         y, cache_out = causal_conv3d_cache_step(
-            _arranged(x),
+            _arranged(x, conv.padding),
             None if cache is None else cache.to(x),
             weight,
             bias,

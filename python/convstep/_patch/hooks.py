@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from types import MethodType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -53,7 +54,7 @@ def hooks_of(module: nn.Module) -> list[Any]:
 def reaches_class_forward(module: nn.Module) -> bool:
     """Whether the chain ends in the forward of the module's class, and not in someone's replacement."""
     _, holder, attribute = chain_of(module)
-    return bool(getattr(holder, attribute) == type(module).forward.__get__(module))
+    return bool(getattr(holder, attribute) == MethodType(type(module).forward, module))
 
 
 def only_moves_weights(module: nn.Module) -> bool:
@@ -68,7 +69,7 @@ def rebind(module: nn.Module) -> None:
     if holder is module and attribute == "forward":
         module.__dict__.pop("forward", None)
     else:
-        setattr(holder, attribute, type(module).forward.__get__(module))
+        setattr(holder, attribute, MethodType(type(module).forward, module))
 
 
 def with_weights(

@@ -44,12 +44,12 @@ def input_refusal(x: Tensor) -> str | None:
         return f"its input is a {type(x).__name__}, not an ordinary tensor"
     if not (x.is_cuda or x.is_cpu):
         return f"its input is on {x.device.type}, not on a CUDA device or the CPU"
-    if x.layout != torch.strided or x.numel() == 0:
-        return "its input is sparse or empty"
     if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         return "it runs under forward-mode differentiation or a torch.func transform"
     if torch.jit.is_tracing():  # type: ignore[attr-defined]
         return "torch.jit is tracing it"
+    if x.layout != torch.strided or x.numel() == 0:
+        return "its input is sparse or empty"
     return None
 
 
@@ -71,3 +71,8 @@ def is_channels_last(clip: Tensor) -> bool:
     """As PyTorch's convolutions judge it: by the order of the strides, so a slice counts too."""
     _, channel, frame, row, column = clip.stride()
     return channel == 1 and channel < column <= row <= frame and not clip.is_contiguous()
+
+
+def padding_keeps_layout(x: Tensor, mode: str) -> bool:
+    """Whether `F.pad` would. On CUDA, all its modes but the constant one return NCDHW."""
+    return mode == "zeros" or x.is_cpu

@@ -16,7 +16,7 @@ from .._conv3d import conv3d_into
 from . import operands
 from .guard import is_original
 from .report import warn_once
-from .subclass import stock_class
+from .subclass import is_override, stock_class
 
 WHAT = "a 3x3x3 convolution of stride 1"
 _ONES = (1, 1, 1)
@@ -64,7 +64,8 @@ def why_left(conv: nn.Conv3d) -> str | None:
         return f"not {WHAT}"
     if isinstance(conv, LazyModuleMixin):
         return "it is lazy, and changes its class when it first runs; patch it after that"
-    if "_conv_forward" in vars(conv) or not is_original(kind._conv_forward, nn.Conv3d):
+    is_inherited = is_override(kind._conv_forward) or is_original(kind._conv_forward, nn.Conv3d)
+    if "_conv_forward" in vars(conv) or not is_inherited:
         return _OVERRIDDEN
     if not _reaches_conv_forward(kind):
         return "its forward convolves by itself, without _conv_forward"
@@ -107,10 +108,10 @@ def _convolve(conv: nn.Conv3d, x: Tensor, weight: Tensor, bias: Tensor | None, m
     size = (frames + 2 * in_time - 2, height + 2 * in_rows - 2, width + 2 * in_columns - 2)
     if min(size) < 1:
         return None
-    last = operands.is_channels_last(x) or operands.is_channels_last(weight)
-    layout = torch.channels_last_3d if last else torch.contiguous_format
-    y = torch.empty((batch, weight.shape[0], *size), dtype=x.dtype, device=x.device, memory_format=layout)
     mode = conv.padding_mode
+    last = operands.is_channels_last(x) and operands.padding_keeps_layout(x, mode)
+    layout = torch.channels_last_3d if last or operands.is_channels_last(weight) else torch.contiguous_format
+    y = torch.empty((batch, weight.shape[0], *size), dtype=x.dtype, device=x.device, memory_format=layout)
     padding = (mode if in_rows else "none", mode if in_columns else "none")
     if not in_time:
         conv3d_into(y, x[:, :, 2:], x[:, :, :2], weight, bias, "zeros", padding, math)

@@ -84,7 +84,9 @@ def _set_class(module: nn.Module, kind: type[Any]) -> None:
 
 
 def install(module: nn.Module, patch: Patch) -> None:
-    _set_class(module, _subclass(stock_class(module), tuple(patch.methods)))
+    stock = stock_class(module)
+    if names := tuple(name for name in patch.methods if not is_override(getattr(stock, name))):
+        _set_class(module, _subclass(stock, names))
     vars(module)["_convstep"] = patch
 
 

@@ -76,7 +76,7 @@ class _Walk:
         methods: dict[str, Callable[..., Any]] = {}
         served = left = None
         if isinstance(module, nn.Conv3d) and (left := plain.why_left(module)) is None:
-            methods["_conv_forward"], served = plain.conv_forward, f"{plain.WHAT}, as its caller padded it"
+            methods["_conv_forward"], served = plain.conv_forward, plain.WHAT
         if rule is not None and rule.describe(module) is not None:
             # The guard decides at each call, so the module is fused as soon as the obstacle is gone.
             methods["forward"] = fused.forward

@@ -1,10 +1,13 @@
 """The families of the fused tier. docs/architecture.md says how to add one."""
 
-from . import hunyuan_video, hunyuan_video15, qwen_image, wan
+from importlib import import_module
 
-FAMILIES = [
-    wan.FAMILY,
-    qwen_image.FAMILY,
-    hunyuan_video.FAMILY,
-    hunyuan_video15.FAMILY,
+from ..descriptions import Family
+
+_ADAPTERS = [
+    "wan",
+    "qwen_image",
+    "hunyuan_video",
+    "hunyuan_video15",
 ]
+FAMILIES: list[Family] = [import_module(f".{name}", __name__).FAMILY for name in _ADAPTERS]
