@@ -9,5 +9,6 @@ _ADAPTERS = [
     "qwen_image",
     "hunyuan_video",
     "hunyuan_video15",
+    "hunyuan_image_refiner",
 ]
 FAMILIES: list[Family] = [import_module(f".{name}", __name__).FAMILY for name in _ADAPTERS]

@@ -1,0 +1,12 @@
+"""HunyuanImage's refiner in diffusers. It differs from HunyuanVideo 1.5 only in modules that stay stock."""
+
+from ..descriptions import Family
+from . import hunyuan_video15
+
+FAMILY = Family(
+    source="diffusers.models.autoencoders.autoencoder_kl_hunyuanimage_refiner",
+    autoencoder="AutoencoderKLHunyuanImageRefiner",
+    decoder="HunyuanImageRefinerDecoder3D",
+    rules=hunyuan_video15.rules("HunyuanImageRefiner"),
+    trials=[hunyuan_video15.TINY],
+)
