@@ -8,6 +8,11 @@ add_executable(convstep_tests
 target_include_directories(convstep_tests SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
 target_link_libraries(convstep_tests PRIVATE convstep_harness PkgConfig::CRITERION ${CMAKE_DL_LIBS})
 
+if(CONVSTEP_CUDA) # its planner needs the toolkit's headers, but no GPU
+  target_sources(convstep_tests PRIVATE test_hopper_plan.c)
+  target_include_directories(convstep_tests SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+endif()
+
 # test_allocations.c stands in for these.
 foreach(name malloc calloc posix_memalign free fopen hwloc_topology_init hwloc_topology_load
              hwloc_topology_destroy hwloc_bitmap_alloc hwloc_bitmap_free hwloc_get_cpubind)

@@ -1,6 +1,5 @@
 /* conv3d against the reference: one table of cases, for every kernel. */
 #include <stdio.h>
-#include <string.h>
 
 #include "kernels.h"
 
@@ -61,7 +60,13 @@ static const struct {
     /* A residual that lies otherwise than y, and so comes in pieces of another shape. */
     CASE(1, 8, 72, 2, 9, 40, .math = CONVSTEP_MATH_FAST, .with_residual = true, .residual = CHANNELS_LAST),
     CASE(1, 8, 72, 2, 9, 40, .math = CONVSTEP_MATH_FAST, .with_residual = true, .y = CHANNELS_LAST),
-    /* More tiles than an H100 has SMs, so that blocks share tiles out and hand sums over. */
+    /* Unaligned lines: frame pairs, and a frame of one row that is shorter than 16 bytes. */
+    CASE(2, 40, 24, 3, 19, 37, .math = CONVSTEP_MATH_FAST, .no_carry = true, .padding = NONE),
+    CASE(1, 40, 24, 2, 11, 69, .math = CONVSTEP_MATH_FAST, .no_carry = true, .x = SHIFTED),
+    CASE(2, 17, 24, 2, 1, 3, .x = SHIFTED, .cache = SHIFTED),
+    /* More weights than Hopper keeps in L2 at once, so that its schedule has several bands. */
+    CASE(1, 648, 512, 1, 9, 16),
+    /* More tiles than an H100 has SMs, so that stream-K splits some. */
     CASE(1, 96, 136, 2, 112, 168, .with_residual = true),
     CASE(1, 112, 72, 3, 120, 200, ALL_IN(CHANNELS_LAST), .missing_frames = 2),
     CASE(1, 64, 12, 3, 130, 230, .with_residual = true),
@@ -126,22 +131,6 @@ Test(conv3d, one_size_above_65535) {
   check((conv3d_case){65537, 1, 2, 1, 1, 1}, "batch");
   check((conv3d_case){1, 1, 17, 1, 65537, 1}, "height");
   check((conv3d_case){1, 1, 2, 1, 1, 65544}, "width");
-}
-
-/* A Hopper tile's name ends in its columns, and the copy engine serves planar tensors on multiples of 8. */
-Test(conv3d, planar_tensors_keep_the_copy_engine, .init = skip_without_cuda) {
-  convstep_context *context = open_context(CONVSTEP_BACKEND_CUDA, NULL, 0);
-  for (int64_t width = 8; width <= 400; width += 8) {
-    const convstep_tensor clip = nowhere(5, (int64_t[]){1, 128, 2, 90, width});
-    const convstep_tensor weight = nowhere(5, (int64_t[]){128, 128, 3, 3, 3});
-    const step_args args = {
-        .conv3d = {sizeof(convstep_conv3d_args), .x = clip, .cache = clip, .weight = weight, .y = clip}};
-    convstep_plan plan;
-    must(plan_step(context, CONVSTEP_CONV3D, &args, &plan));
-    cr_expect(!strstr(plan.kernel, "hopper:") || strtol(strrchr(plan.kernel, 'x') + 1, NULL, 10) % 8 == 0,
-              "width %d runs on %s", (int)width, plan.kernel);
-  }
-  convstep_context_destroy(context);
 }
 
 static layout any_layout(uint64_t *random, layout usual) {

@@ -8,22 +8,26 @@
 #define FAST .math = CONVSTEP_MATH_FAST
 #define SERVING .in_place = true, .slots = true, .bad_indices = true
 
-/* Each runs on every tile that takes it, and has enough steps to go round the rings in shared memory. */
+/* Each runs on every tile that takes it, and has enough steps to go round the pipelines in shared memory. */
 static const conv3d_case conv3d_cases[] = {
     {1, 40, 24, 1, 9, 40, ALL_IN(CHANNELS_LAST), .with_residual = true},
     {1, 40, 24, 1, 9, 40, .with_residual = true, .padding = CONVSTEP_FILL_REPLICATE},
     {1, 40, 24, 1, 7, 13, ALL_IN(CROPPED), .weight = CROPPED, .with_residual = true},
     {1, 40, 24, 1, 7, 8, .dtype = CONVSTEP_F16, .cache = CHANNELS_LAST, .padding = CONVSTEP_FILL_REPLICATE},
+    {1, 40, 24, 1, 7, 13, ALL_IN(REVERSED), .padding = CONVSTEP_FILL_REFLECT},
+    {1, 40, 24, 1, 9, 33, .padding = CONVSTEP_FILL_NONE, .missing_frames = 2},
+    {1, 104, 24, 1, 9, 16, .per_frame = true},
     /* The thin tile. */
     {1, 64, 8, 1, 17, 16, ALL_IN(CHANNELS_LAST), .weight = CHANNELS_LAST},
     {1, 40, 3, 2, 17, 16, .missing_frames = 2, .packed = true},
     {1, 40, 3, 1, 17, 13, .dtype = CONVSTEP_F16},
     /* A pair of frames, and a triple. */
     {1, 40, 24, 2, 9, 16, FAST, ALL_IN(CHANNELS_LAST), .with_residual = true},
-    {1, 40, 24, 3, 7, 16, FAST}};
+    {1, 40, 24, 3, 7, 16, FAST},
+    {1, 40, 24, 2, 7, 13, FAST, .no_carry = true}};
 
 static const conv1d_case conv1d_cases[] = {
-    /* The plain step on 2, 4 and 8 lanes, and on folded rows. */
+    /* The common step with 2, 4 and 8 channels a thread, and on folded rows. */
     {7, 64},
     {7, 64, SERVING, .state = CHANNELS_LAST},
     {40, 2048},
@@ -31,7 +35,7 @@ static const conv1d_case conv1d_cases[] = {
     {1100, 8192},
     {1100, 8192, .state = CHANNELS_LAST},
     {43, 203},
-    /* Any other step on 1, 4 and 8 lanes. */
+    /* Any other step with 1, 4 and 8. */
     {7, 67, SERVING, .x = CROPPED},
     {7, 64, SERVING, .ring = true, .tokens = 7, .extra_columns = 2, .x = CHANNELS_LAST},
     {7, 64, SERVING, .speculative = true, .ragged = true, .tokens = 4, .extra_columns = 2,
@@ -49,16 +53,16 @@ static const norm_case norm_cases[] = {{1, 96, 1, 3, 19, .x = CHANNELS_LAST, .y 
     check_everywhere(name##_trial(&name##_cases[i]), false, label);                                          \
   }
 
-/* With packed weights, a step needs a workspace only if its blocks hand sums over. */
+/* With packed weights, a step needs a workspace only for stream-K. */
 static void check_handover(const kernel *k, convstep_math math) {
   const int64_t frames = math == CONVSTEP_MATH_FAST ? 5 : 2; /* a pair and a triple */
-  bool shares = false;
-  for (int64_t height = 64; height <= 512 && !shares; height += 8) {
+  bool splits = false;
+  for (int64_t height = 64; height <= 512 && !splits; height += 8) {
     trial t = conv3d_trial(&(conv3d_case){1, 96, 24, frames, height, 128, .math = math, .packed = true});
     staged s;
     must(stage(k->context, &t, &s));
-    shares = s.plan.workspace_bytes > 0;
-    if (shares) {
+    splits = s.plan.workspace_bytes > 0;
+    if (splits) {
       sample want = expect_all(&t);
       run_staged(&s);
       fetch(&s, false);
@@ -70,7 +74,7 @@ static void check_handover(const kernel *k, convstep_math math) {
     unstage(&s);
     trial_free(&t);
   }
-  cr_expect(shares, "no height makes %s share tiles out", k->name);
+  cr_expect(splits, "no height makes %s use stream-K", k->name);
 }
 
 TestSuite(cuda_tour, .init = skip_without_cuda);
@@ -82,7 +86,7 @@ Test(cuda_tour, every_kernel_and_loader) {
 }
 
 /* On Hopper's first direct tile and its first tile for pairs. */
-Test(cuda_tour, tiles_shared_out) {
+Test(cuda_tour, stream_k) {
   bool done[2] = {false, false};
   EACH_KERNEL(k, CONVSTEP_CONV3D) {
     const bool pairs = strstr(k->name, "pairs");

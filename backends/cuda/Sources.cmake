@@ -3,17 +3,20 @@ if(NOT CONVSTEP_CUDA)
   return()
 endif()
 
-set(portable_gpus -gencode=arch=compute_80,code=[sm_80,compute_80] -gencode=arch=compute_90,code=sm_90)
+# Capability 9.0 launches kernels early, and only code built from compute_90 waits for the kernel before it. So
+# that PTX is there too, or CUDA_FORCE_PTX_JIT=1 would compile compute_80's.
+set(portable_gpus -gencode=arch=compute_80,code=[sm_80,compute_80] -gencode=arch=compute_90,code=[sm_90,compute_90])
 if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8) # a driver older than the toolkit cannot compile its PTX
   list(APPEND portable_gpus -gencode=arch=compute_80,code=[sm_100,sm_120])
 endif()
-set(hopper_gpus -gencode=arch=compute_90a,code=sm_90a)
+set(hopper_gpus -gencode=arch=compute_90a,code=[sm_90a,compute_90a])
 
 convstep_part(convstep_hopper backends/cuda/hopper/bf16.cu backends/cuda/hopper/f16.cu backends/cuda/hopper/pairs.cu)
 target_compile_options(convstep_hopper PRIVATE ${hopper_gpus})
 
 set(cuda_sources conv1d.cu conv1d_plan.c conv3d.c conv3d_pack.cu device.c
-    hopper/plan.c hopper/run.c mma/kernel.cu mma/plan.c norm_silu.cu norm_silu_plan.c)
+    hopper/cost.c hopper/plan.c hopper/run.c hopper/schedule.c
+    hopper/tensor_maps.c mma/kernel.cu mma/plan.c norm_silu.cu norm_silu_plan.c)
 list(TRANSFORM cuda_sources PREPEND backends/cuda/)
 convstep_part(convstep_cuda ${cuda_sources})
 target_compile_options(convstep_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${portable_gpus}>")

@@ -1,4 +1,7 @@
-// The conv1d step. A thread takes a few adjacent channels of one row, and makes one pass over them.
+// The conv1d step. A thread takes `Width` adjacent channels of one row, and makes one pass over them.
+//
+// One kernel serves every convention. `Common` specialises it for the step that serving spends its time in
+// (cs_is_common_decode), and `L` says how the state lies: see State.
 #include <type_traits>
 
 #include "conv1d.h"
@@ -35,7 +38,7 @@ CS_DEVICE Bits *address_of(const cs_channels &t, int64_t outer, int channel, int
   return static_cast<Bits *>(t.data) + outer * t.outer + channel * t.channel + inner * t.inner;
 }
 
-// Where Aligned is false, alignment is looked at row by row: a column slice has it for some rows only.
+// Unless the host has found every run Aligned, each is tested here: in a column slice only some rows are.
 template <int Count, bool Aligned, class Bits>
 CS_DEVICE Run<Bits, Count> load_run(const Bits *from, int64_t stride) {
   using Wide = Run<Bits, Count>;
@@ -56,20 +59,21 @@ CS_DEVICE void store_run(Bits *to, int64_t stride, const Run<Bits, Count> &run) 
   }
 }
 
-// A thread's state, as (slots, L, D): each column is read and written on its own. With one lane this takes
-// any strides.
-template <class Bits, int Lanes, int L> class State;
+// A thread's channels of one slot.
+template <class Bits, int Width, int L> class State;
 
-template <class Bits, int Lanes> class State<Bits, Lanes, 0> {
+// L = 0, for a pool that lies as (slots, L, D): each column is read and written on its own. At a Width of 1
+// this takes any strides.
+template <class Bits, int Width> class State<Bits, Width, 0> {
 public:
-  using Column = Run<Bits, Lanes>;
+  using Column = Run<Bits, Width>;
 
   CS_DEVICE State(const cs_conv1d &p, const cs_row &row, int channel)
       : from(address_of<Bits>(p.state, row.read_slot, channel, 0)),
         to(address_of<Bits>(p.state_out, row.write_slot, channel, 0)), from_step(p.state.inner),
         to_step(p.state_out.inner) {}
 
-  CS_DEVICE Column get(int column) const { return load_run<Lanes, true>(from + column * from_step, 1); }
+  CS_DEVICE Column get(int column) const { return load_run<Width, true>(from + column * from_step, 1); }
   CS_DEVICE void set(int column, const Column &values) { store_run<true>(to + column * to_step, 1, values); }
   CS_DEVICE void unpack() const {}
   CS_DEVICE void flush() const {}
@@ -80,23 +84,24 @@ private:
   int64_t from_step, to_step;
 };
 
-// As (slots, D, L): all columns are one run, which lives in registers between one read and one write.
-template <class Bits, int Lanes, int L> class State {
+// For a pool that lies as (slots, D, L): all columns are one run, which lives in registers between one read
+// and one write.
+template <class Bits, int Width, int L> class State {
 public:
-  using Column = Run<Bits, Lanes>;
+  using Column = Run<Bits, Width>;
 
   CS_DEVICE State(const cs_conv1d &p, const cs_row &row, int channel)
-      : loaded(load_run<Lanes * L, true>(address_of<Bits>(p.state, row.read_slot, channel, 0), 1)),
+      : loaded(load_run<Width * L, true>(address_of<Bits>(p.state, row.read_slot, channel, 0), 1)),
         to(address_of<Bits>(p.state_out, row.write_slot, channel, 0)) {}
 
-  // Apart from the load, so that other loads can start before this waits for it.
+  // Separate from the constructor's load, so that the caller can start other loads before this stalls on it.
   CS_DEVICE void unpack() {
     CS_UNROLL
     for (int i = 0; i < L; i++)
-      columns[i] = Column::of([&](int lane) { return loaded[lane * L + i]; });
+      columns[i] = Column::of([&](int c) { return loaded[c * L + i]; });
   }
 
-  // Registers cannot be indexed at run time, so these look at every column.
+  // Registers cannot be indexed at run time, so these two select among all columns.
   CS_DEVICE Column get(int column) const {
     Column values = columns[0];
     CS_UNROLL
@@ -116,7 +121,7 @@ public:
   }
 
 private:
-  using All = Run<Bits, Lanes * L>;
+  using All = Run<Bits, Width * L>;
   const All loaded;
   Column columns[L];
   Bits *to;
@@ -128,96 +133,95 @@ private:
   }
 };
 
-// Fewer than four taps are the last ones.
-template <int Lanes> struct Filter {
-  float taps[Lanes][CS_MAX_TAPS], bias[Lanes];
+// A thread's weights and biases. A filter of fewer than four taps fills the last places. With a `period`, the
+// channels wrap around: see cs_conv1d_params.
+template <int Width> struct Filter {
+  float taps[Width][CS_MAX_TAPS], bias[Width];
 
-  template <bool Plain> CS_DEVICE void load(const cs_conv1d &p, int first, int period) {
+  template <bool Common> CS_DEVICE void load(const cs_conv1d &p, int first, int period) {
     with_type(p.weight.dtype, [&](auto type) {
       using Type = decltype(type);
       using Bits = typename Type::Bits;
       const Bits *weights = address_of<Bits>(p.weight, 0, first, 0);
-      if (!period && (Plain || (p.taps == CS_MAX_TAPS && p.weight.channel == CS_MAX_TAPS &&
-                                p.weight.inner == 1 && cs_is_aligned(weights, 16)))) {
-        const auto run = load_run<Lanes * CS_MAX_TAPS, true>(weights, 1);
-        each_tap([&](int lane, int tap) { return Type::widen(run[lane * CS_MAX_TAPS + tap]); });
-      } else if (Plain) {
-        each_tap([&](int lane, int tap) {
-          return Type::widen(load_run<CS_MAX_TAPS, true>(
-              address_of<Bits>(p.weight, 0, wrap(first, lane, period), 0), 1)[tap]);
+      if (!period && (Common || (p.taps == CS_MAX_TAPS && p.weight.channel == CS_MAX_TAPS &&
+                                 p.weight.inner == 1 && cs_is_aligned(weights, 16)))) {
+        const auto run = load_run<Width * CS_MAX_TAPS, true>(weights, 1);
+        each_tap([&](int c, int tap) { return Type::widen(run[c * CS_MAX_TAPS + tap]); });
+      } else if (Common) {
+        each_tap([&](int c, int tap) {
+          return Type::widen(
+              load_run<CS_MAX_TAPS, true>(address_of<Bits>(p.weight, 0, wrap(first, c, period), 0), 1)[tap]);
         });
       } else {
-        each_tap([&](int lane, int tap) {
+        each_tap([&](int c, int tap) {
           const int index = tap - (CS_MAX_TAPS - p.taps);
-          return index < 0 ? 0.0F : Type::widen(weights[lane * p.weight.channel + index * p.weight.inner]);
+          return index < 0 ? 0.0F : Type::widen(weights[c * p.weight.channel + index * p.weight.inner]);
         });
       }
     });
     CS_UNROLL
-    for (int lane = 0; lane < Lanes; lane++)
-      bias[lane] = 0;
+    for (int c = 0; c < Width; c++)
+      bias[c] = 0;
     if (p.bias.data)
       with_type(p.bias.dtype, [&](auto type) {
         using Type = decltype(type);
         using Bits = typename Type::Bits;
-        const auto wrapped = [&](int lane) {
-          return *address_of<Bits>(p.bias, 0, wrap(first, lane, period), 0);
-        };
+        const auto wrapped = [&](int c) { return *address_of<Bits>(p.bias, 0, wrap(first, c, period), 0); };
         const auto run = period
-                             ? Run<Bits, Lanes>::of(wrapped)
-                             : load_run<Lanes, Plain>(address_of<Bits>(p.bias, 0, first, 0), p.bias.channel);
+                             ? Run<Bits, Width>::of(wrapped)
+                             : load_run<Width, Common>(address_of<Bits>(p.bias, 0, first, 0), p.bias.channel);
         CS_UNROLL
-        for (int lane = 0; lane < Lanes; lane++)
-          bias[lane] = Type::widen(run[lane]);
+        for (int c = 0; c < Width; c++)
+          bias[c] = Type::widen(run[c]);
       });
   }
 
-  static CS_DEVICE int wrap(int first, int lane, int period) {
-    const int channel = first % period + lane;
+  static CS_DEVICE int wrap(int first, int c, int period) {
+    const int channel = first % period + c;
     return channel < period ? channel : channel - period;
   }
 
   template <class F> CS_DEVICE void each_tap(F value) {
     CS_UNROLL
-    for (int i = 0; i < Lanes * CS_MAX_TAPS; i++)
+    for (int i = 0; i < Width * CS_MAX_TAPS; i++)
       taps[i / CS_MAX_TAPS][i % CS_MAX_TAPS] = value(i / CS_MAX_TAPS, i % CS_MAX_TAPS);
   }
 };
 
 // A token in the state's type. Between equal types these are the input's own bits.
-template <class Stored, int Lanes, bool Plain>
-CS_DEVICE Run<typename Stored::Bits, Lanes> load_token(const cs_channels &x, int64_t row, int channel,
+template <class Stored, int Width, bool Common>
+CS_DEVICE Run<typename Stored::Bits, Width> load_token(const cs_channels &x, int64_t row, int channel,
                                                        int token) {
   return with_type(x.dtype, [&](auto type) {
     using Type = decltype(type);
     const auto run =
-        load_run<Lanes, Plain>(address_of<typename Type::Bits>(x, row, channel, token), x.channel);
+        load_run<Width, Common>(address_of<typename Type::Bits>(x, row, channel, token), x.channel);
     if constexpr (std::is_same_v<Type, Stored>)
       return run;
     else
-      return Run<typename Stored::Bits, Lanes>::of([&](int i) { return Stored::round(Type::widen(run[i])); });
+      return Run<typename Stored::Bits, Width>::of([&](int i) { return Stored::round(Type::widen(run[i])); });
   });
 }
 
-template <bool Plain, int Lanes>
+template <bool Common, int Width>
 CS_DEVICE void store_output(const cs_channels &y, int64_t row, int channel, int token,
-                            const float (&values)[Lanes]) {
+                            const float (&values)[Width]) {
   with_type(y.dtype, [&](auto type) {
     using Type = decltype(type);
-    const auto run = Run<typename Type::Bits, Lanes>::of([&](int i) { return Type::round(values[i]); });
-    store_run<Plain>(address_of<typename Type::Bits>(y, row, channel, token), y.channel, run);
+    const auto run = Run<typename Type::Bits, Width>::of([&](int i) { return Type::round(values[i]); });
+    store_run<Common>(address_of<typename Type::Bits>(y, row, channel, token), y.channel, run);
   });
 }
 
 // Restates what the host has checked, so that the compiler folds away what cannot happen.
-template <class Data, int Lanes, int L, bool Plain> CS_DEVICE void assume(cs_conv1d &p) {
-  if constexpr (Lanes > 1) {
+template <class Data, int Width, int L, bool Common> CS_DEVICE void assume(cs_conv1d &p) {
+  if constexpr (Width > 1) {
     p.x.dtype = p.y.dtype = Data::kDtype;
     p.x.channel = p.y.channel = 1;
     p.state.channel = p.state_out.channel = L ? L : 1;
     p.columns = L ? L : p.columns;
   }
-  if constexpr (Plain) {
+  if constexpr (Common) {
     p.taps = CS_MAX_TAPS;
     p.tokens = 1;
     p.columns = kLag;
@@ -230,8 +234,8 @@ template <class Data, int Lanes, int L, bool Plain> CS_DEVICE void assume(cs_con
   }
 }
 
-// While the kernel before this one finishes. Its results may not be there yet, the slot index among them,
-// so all this may do is ask L2 for lines inside the tensors.
+// Runs while the kernel before this one finishes, so it only prefetches to L2. The slot index that it reads
+// may be stale: it serves as a hint, is checked against the pool's size, and is read again after the wait.
 template <int L> CS_DEVICE void prefetch(const cs_conv1d &p, int64_t row, int channel) {
   const auto touch = [](const cs_channels &t, int64_t outer, int channel, int inner) {
     if (t.dtype == CONVSTEP_F32)
@@ -248,23 +252,24 @@ template <int L> CS_DEVICE void prefetch(const cs_conv1d &p, int64_t row, int ch
     touch(p.state, slot, channel, column);
 }
 
-// Bandwidth comes from many threads with loads in flight, so registers are capped where the state allows.
-template <class Data, class Stored, int Lanes, int L, bool Plain>
+// Bandwidth comes from many threads with loads in flight, so the launch bounds cap the registers as far as
+// the size of the state allows.
+template <class Data, class Stored, int Width, int L, bool Common>
 __global__ __launch_bounds__(kMaxThreads,
-                             Lanes == 8 && !Plain                     ? 5
+                             Width == 8 && !Common                    ? 5
                              : sizeof(typename Stored::Bits) * L <= 8 ? 8
                              : sizeof(typename Stored::Bits) * L <= 16
                                  ? 6
                                  : 4) void conv1d(const __grid_constant__ cs_conv1d_params params) {
-  using Column = Run<typename Stored::Bits, Lanes>;
+  using Column = Run<typename Stored::Bits, Width>;
   cs_conv1d p = params.conv;
-  assume<Data, Lanes, L, Plain>(p);
+  assume<Data, Width, L, Common>(p);
   p.state.dtype = Stored::kDtype;
-  const unsigned spans = (static_cast<unsigned>(p.channels / Lanes - 1) >> params.row_shift) + 1;
+  const unsigned spans = (static_cast<unsigned>(p.channels / Width - 1) >> params.row_shift) + 1;
   const unsigned rows_here = blockDim.x >> params.row_shift,
                  in_span = threadIdx.x & ((1 << params.row_shift) - 1);
   const int64_t index = blockIdx.x / spans * rows_here + (threadIdx.x >> params.row_shift);
-  const int channel = ((blockIdx.x % spans << params.row_shift) + in_span) * Lanes;
+  const int channel = ((blockIdx.x % spans << params.row_shift) + in_span) * Width;
   const bool inside = index < p.rows && channel < p.channels;
   if (inside && params.prefetches)
     prefetch<L>(p, index, channel);
@@ -272,29 +277,29 @@ __global__ __launch_bounds__(kMaxThreads,
   if (!inside)
     return;
 
-  // What does not hang on the row's indices is asked for first, so that the latencies overlap.
+  // Loads that do not depend on the row's indices start first, so that the latencies overlap.
   Column token = {};
   if (!p.token_offsets.data)
-    token = load_token<Stored, Lanes, Plain>(p.x, index, channel, 0);
-  Filter<Lanes> filter;
-  if constexpr (Plain)
-    filter.template load<Plain>(p, channel, Lanes == 8 ? params.period : 0);
+    token = load_token<Stored, Width, Common>(p.x, index, channel, 0);
+  Filter<Width> filter;
+  if constexpr (Common)
+    filter.template load<Common>(p, channel, Width == 8 ? params.period : 0);
   const cs_row row = cs_resolve_row(&p, index);
   if (row.padding) {
-    const float zeros[Lanes] = {};
+    const float zeros[Width] = {};
 
 #pragma unroll 1
     for (int t = 0; p.zero_padding && t < row.tokens; t++)
-      store_output<Plain>(p.y, index, channel, row.first_token + t, zeros);
+      store_output<Common>(p.y, index, channel, row.first_token + t, zeros);
     return;
   }
 
-  State<typename Stored::Bits, Lanes, L> state(p, row, channel);
+  State<typename Stored::Bits, Width, L> state(p, row, channel);
   const auto load_the_rest = [&] {
     if (p.token_offsets.data)
-      token = load_token<Stored, Lanes, Plain>(p.x, index, channel, row.first_token);
-    if constexpr (!Plain)
-      filter.template load<Plain>(p, channel, 0);
+      token = load_token<Stored, Width, Common>(p.x, index, channel, row.first_token);
+    if constexpr (!Common)
+      filter.template load<Common>(p, channel, 0);
   };
   if constexpr (L > 0)
     load_the_rest();
@@ -310,7 +315,7 @@ __global__ __launch_bounds__(kMaxThreads,
   if constexpr (L == 0)
     load_the_rest();
 
-  // Of the columns that stay, the newest are in the window already.
+  // Move the columns that stay to the front. The newest of them are in `window` already.
   const int from_window = min(row.kept, p.taps - 1);
 
 #pragma unroll 1
@@ -325,19 +330,19 @@ __global__ __launch_bounds__(kMaxThreads,
 #pragma unroll 1
   for (int t = 0; t < row.tokens; t++) {
     const Column next = t + 1 < row.tokens
-                            ? load_token<Stored, Lanes, Plain>(p.x, index, channel, row.first_token + t + 1)
+                            ? load_token<Stored, Width, Common>(p.x, index, channel, row.first_token + t + 1)
                             : token;
-    float outputs[Lanes];
+    float outputs[Width];
     CS_UNROLL
-    for (int lane = 0; lane < Lanes; lane++) {
-      float sum = filter.bias[lane];
+    for (int c = 0; c < Width; c++) {
+      float sum = filter.bias[c];
       CS_UNROLL
       for (int tap = 0; tap < CS_MAX_TAPS; tap++)
         if (tap >= CS_MAX_TAPS - p.taps)
-          sum = fmaf(filter.taps[lane][tap], Stored::widen((tap < kLag ? window[tap] : token)[lane]), sum);
-      outputs[lane] = p.silu ? silu(sum) : sum;
+          sum = fmaf(filter.taps[c][tap], Stored::widen((tap < kLag ? window[tap] : token)[c]), sum);
+      outputs[c] = p.silu ? silu(sum) : sum;
     }
-    store_output<Plain>(p.y, index, channel, row.first_token + t, outputs);
+    store_output<Common>(p.y, index, channel, row.first_token + t, outputs);
     if (column >= 0)
       state.set(column, token);
     column = cs_next_column(&p, column);
@@ -349,8 +354,8 @@ __global__ __launch_bounds__(kMaxThreads,
 
 using Kernel = void (*)(cs_conv1d_params);
 
-template <class Type, int Lanes> Kernel plain_kernel(int interleave) {
-  return interleave ? conv1d<Type, Type, Lanes, kLag, true> : conv1d<Type, Type, Lanes, 0, true>;
+template <class Type, int Width> Kernel common_kernel(int interleave) {
+  return interleave ? conv1d<Type, Type, Width, kLag, true> : conv1d<Type, Type, Width, 0, true>;
 }
 
 template <class Data, class Stored, int L = CS_MAX_INTERLEAVED_COLUMNS> Kernel wide_kernel(int interleave) {
@@ -361,17 +366,17 @@ template <class Data, class Stored, int L = CS_MAX_INTERLEAVED_COLUMNS> Kernel w
 }
 
 template <class Stored> Kernel kernel_for(const cs_conv1d_params &p) {
-  if (p.lanes == 1)
+  if (p.width == 1)
     return conv1d<void, Stored, 1, 0, false>;
   if constexpr (Stored::kDtype == CONVSTEP_F32) {
     if (p.conv.x.dtype != CONVSTEP_F32)
       return p.conv.x.dtype == CONVSTEP_BF16 ? wide_kernel<Bf16, F32>(p.interleave)
                                              : wide_kernel<F16, F32>(p.interleave);
-  } else if (p.plain) {
-    return (p.lanes == 2   ? plain_kernel<Stored, 2>
-            : p.lanes == 4 ? plain_kernel<Stored, 4>
-                           : plain_kernel<Stored, 8>)(p.interleave);
-  } else if (p.lanes == 8) {
+  } else if (p.common) {
+    return (p.width == 2   ? common_kernel<Stored, 2>
+            : p.width == 4 ? common_kernel<Stored, 4>
+                           : common_kernel<Stored, 8>)(p.interleave);
+  } else if (p.width == 8) {
     return conv1d<Stored, Stored, 8, kLag, false>;
   }
   return wide_kernel<Stored, Stored>(p.interleave);
@@ -386,7 +391,7 @@ cudaError_t cs_launch_conv1d(const cs_conv1d_params *p, cs_queue queue) {
   const Kernel kernel = stored == CONVSTEP_BF16  ? kernel_for<Bf16>(*p)
                         : stored == CONVSTEP_F16 ? kernel_for<F16>(*p)
                                                  : kernel_for<F32>(*p);
-  const int64_t blocks = cs_ceil_div(p->conv.channels / p->lanes, 1 << p->row_shift) *
+  const int64_t blocks = cs_ceil_div(p->conv.channels / p->width, 1 << p->row_shift) *
                          cs_ceil_div(p->conv.rows, p->threads >> p->row_shift);
   return launch(kernel, *p, {static_cast<unsigned>(blocks), p->threads}, queue);
 }

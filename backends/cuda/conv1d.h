@@ -12,12 +12,12 @@ enum { CS_MAX_INTERLEAVED_COLUMNS = 8, CS_CONV1D_THREADS = 128 };
 
 typedef struct cs_conv1d_params {
   cs_conv1d conv;
-  int lanes;      /* adjacent channels that a thread takes: 1, 2, 4 or 8 */
-  int interleave; /* L if a thread's state is one aligned run of lanes * L elements; 0: column by column */
-  bool plain;     /* cs_is_common_decode, with everything aligned and the weights in the data's type */
-  bool prefetches;
-  int period;    /* if not 0, each row is several of this many channels, laid end to end */
-  int row_shift; /* a block's threads cover 2^row_shift * lanes channels, of one row or several */
+  int width;       /* adjacent channels that a thread takes: 1, 2, 4 or 8 */
+  int interleave;  /* L if a thread's state is one aligned run of width * L elements; 0: column by column */
+  bool common;     /* cs_is_common_decode, with everything aligned and the weights in the data's type */
+  bool prefetches; /* to L2, while the kernel before this one finishes */
+  int period;      /* if not 0, a row is really several, of this many channels each: see fold_rows() */
+  int row_shift;   /* a block's threads cover 2^row_shift * width channels, of one row or several */
   int threads;
 } cs_conv1d_params;
 

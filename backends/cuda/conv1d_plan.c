@@ -5,125 +5,150 @@
 
 enum { WIDEST = 8, WIDE = 4, LAG = CS_MAX_TAPS - 1 };
 
-/* Whether runs of `count` elements can start at each outer index, and at each inner one if that counts. */
+/* Whether a run of `count` elements is aligned at every outer index and, if `inner_counts`, every inner one.
+ */
 static bool is_aligned(const cs_channels *t, int count, bool inner_counts) {
   const int64_t bytes = cs_element_bytes(t->dtype), run = count * bytes, alignment = cs_min(run & -run, 16);
   return cs_is_aligned(t->data, (size_t)alignment) && t->outer * bytes % alignment == 0 &&
          (!inner_counts || t->inner * bytes % alignment == 0);
 }
 
-static bool is_planar(const cs_channels *t, int lanes) {
-  return t->channel == 1 && is_aligned(t, lanes, true);
+static bool runs_along_channels(const cs_channels *t, int width) {
+  return t->channel == 1 && is_aligned(t, width, true);
 }
 
-static bool is_interleaved(const cs_channels *t, int lanes, int columns) {
-  return t->channel == columns && t->inner == 1 && is_aligned(t, lanes * columns, false);
+static bool is_interleaved(const cs_channels *t, int width, int columns) {
+  return t->channel == columns && t->inner == 1 && is_aligned(t, width * columns, false);
 }
 
-/* 0 for a planar state, L for an interleaved one, and -1 if `lanes` channels make no aligned run. */
-static int interleave_for(const cs_conv1d *p, int lanes) {
-  if (p->channels % lanes)
+/* 0 if the state lies as (slots, L, D), L if as (slots, D, L), and -1 if `width` channels make no aligned
+ * run. */
+static int interleave_for(const cs_conv1d *p, int width) {
+  if (p->channels % width)
     return -1;
-  if (is_planar(&p->state, lanes) && is_planar(&p->state_out, lanes))
+  if (runs_along_channels(&p->state, width) && runs_along_channels(&p->state_out, width))
     return 0;
   /* The run is written back whole, which must not touch a column that the step leaves alone. */
   const bool rewrites_all =
       !p->ring_positions.data && !p->accepted_tokens.data && (!p->history_first || p->columns == p->taps - 1);
   const bool in_place = p->state.data == p->state_out.data && !p->read_choice.data && !p->write_choice.data;
   return (rewrites_all || in_place) && p->columns <= CS_MAX_INTERLEAVED_COLUMNS &&
-                 is_interleaved(&p->state, lanes, p->columns) &&
-                 is_interleaved(&p->state_out, lanes, p->columns)
+                 is_interleaved(&p->state, width, p->columns) &&
+                 is_interleaved(&p->state_out, width, p->columns)
              ? p->columns
              : -1;
 }
 
-static bool is_plain(const cs_conv1d *p, int lanes) {
-  const int interleave = interleave_for(p, lanes);
-  return cs_is_common_decode(p) && (interleave == 0 || interleave == LAG) && is_planar(&p->x, lanes) &&
-         is_planar(&p->y, lanes) && p->weight.dtype == p->x.dtype &&
-         is_interleaved(&p->weight, lanes, CS_MAX_TAPS) &&
-         (!p->bias.data || (p->bias.dtype == p->x.dtype && is_planar(&p->bias, lanes)));
+static bool is_common(const cs_conv1d *p, int width) {
+  const int interleave = interleave_for(p, width);
+  return cs_is_common_decode(p) && (interleave == 0 || interleave == LAG) &&
+         runs_along_channels(&p->x, width) && runs_along_channels(&p->y, width) &&
+         p->weight.dtype == p->x.dtype && is_interleaved(&p->weight, width, CS_MAX_TAPS) &&
+         (!p->bias.data || (p->bias.dtype == p->x.dtype && runs_along_channels(&p->bias, width)));
 }
 
-/* A small step is all latency, and is quickest spread thin. A large one wants the widest accesses. */
+/* A small step is all latency, and is quickest on many threads with few channels each. A large one is all
+ * bandwidth, and wants the widest accesses. */
 static cs_conv1d_params choose(const cs_device *device, const cs_conv1d *p) {
   const int64_t per_processor = p->rows * p->channels / device->processors;
   const bool large = per_processor > 65536;
   cs_conv1d_params k = {.conv = *p,
                         .threads = per_processor <= 256 ? CS_CONV1D_THREADS / 2 : CS_CONV1D_THREADS,
                         .prefetches = device->overlaps_launches && per_processor <= 8192};
-  for (k.lanes = per_processor <= 512      ? 2
+  for (k.width = per_processor <= 512      ? 2
                  : !large || p->slots.data ? WIDE
                                            : WIDEST;
-       k.lanes > 1; k.lanes /= 2)
-    if ((k.plain = is_plain(p, k.lanes)))
+       k.width > 1; k.width /= 2)
+    if ((k.common = is_common(p, k.width)))
       break;
   const bool keeps_tokens = p->state.dtype == p->x.dtype || p->state.dtype == CONVSTEP_F32;
-  if (!k.plain)
-    k.lanes =
+  if (!k.common)
+    k.width =
         keeps_tokens && p->x.channel == 1 && p->y.channel == 1 && interleave_for(p, WIDE) >= 0 ? WIDE : 1;
   /* Three interleaved 16-bit columns of four channels would move in 8-byte pieces. */
-  if (!k.plain && k.lanes == WIDE && large && p->state.dtype != CONVSTEP_F32 &&
+  if (!k.common && k.width == WIDE && large && p->state.dtype != CONVSTEP_F32 &&
       interleave_for(p, WIDEST) == LAG)
-    k.lanes = WIDEST;
-  k.interleave = k.lanes == 1 ? 0 : interleave_for(p, k.lanes);
-
+    k.width = WIDEST;
+  k.interleave = k.width == 1 ? 0 : interleave_for(p, k.width);
   return k;
 }
 
-static cudaError_t launch(cs_conv1d_params k, cs_queue queue) {
-  while (1 << k.row_shift < k.threads && (int64_t)k.lanes << k.row_shift < k.conv.channels)
+static cs_conv1d_params with_row_shift(cs_conv1d_params k) {
+  while (1 << k.row_shift < k.threads && (int64_t)k.width << k.row_shift < k.conv.channels)
     k.row_shift++;
-  return cs_launch_conv1d(&k, queue);
+  return k;
 }
 
-/* Dense rows of any width start on 16 bytes again after eight of them, so eight make one aligned row. */
+/* Dense rows of an odd length are unaligned, but every eighth starts on a multiple of 16 bytes again. So
+ * eight rows are folded into one aligned row, which the common kernel can take. */
 static bool fold_rows(const cs_conv1d *p, cs_conv1d_params *folded) {
-  const int64_t width = p->channels;
-  if (p->slots.data || width % WIDEST == 0 || width < WIDEST || width > CONVSTEP_MAX_SIZE / WIDEST ||
-      p->rows < WIDEST || p->x.outer != width || p->y.outer != width || p->state.outer != LAG * width ||
-      p->state_out.outer != LAG * width)
+  const int64_t channels = p->channels;
+  if (p->slots.data || channels % WIDEST == 0 || channels < WIDEST || channels > CONVSTEP_MAX_SIZE / WIDEST ||
+      p->rows < WIDEST || p->x.outer != channels || p->y.outer != channels ||
+      p->state.outer != LAG * channels || p->state_out.outer != LAG * channels)
     return false;
-  *folded =
-      (cs_conv1d_params){*p, WIDEST, LAG, .plain = true, .period = (int)width, .threads = CS_CONV1D_THREADS};
+  *folded = (cs_conv1d_params){
+      *p, WIDEST, LAG, .common = true, .period = (int)channels, .threads = CS_CONV1D_THREADS};
   cs_conv1d *f = &folded->conv;
   f->rows /= WIDEST;
   f->channels *= WIDEST;
   f->x.outer = f->y.outer = f->channels;
   f->state.outer = f->state_out.outer = LAG * f->channels;
-  return is_plain(f, WIDEST) && interleave_for(f, WIDEST) == LAG;
+  return is_common(f, WIDEST) && interleave_for(f, WIDEST) == LAG;
 }
 
 static void skip_rows(cs_conv1d *p, int64_t rows) {
   cs_channels *const tensors[] = {&p->x, &p->y, &p->state, &p->state_out};
   for (int i = 0; i < CS_COUNT(tensors); i++)
-    tensors[i]->data =
-        (char *)tensors[i]->data + rows * tensors[i]->outer * cs_element_bytes(tensors[i]->dtype);
+    if (tensors[i]->data) /* a plan may be asked for before they are allocated */
+      tensors[i]->data =
+          (char *)tensors[i]->data + rows * tensors[i]->outer * cs_element_bytes(tensors[i]->dtype);
   p->rows -= rows;
 }
 
+/* Folded rows, and then those that are left. */
+typedef struct {
+  int count;
+  cs_conv1d_params launches[2];
+} conv1d_plan;
+
 static const char *plan(const convstep_context *context, const cs_kernel *kernel, const cs_problem *problem,
                         cs_plan *plan) {
-  const cs_conv1d *p = &problem->conv1d;
-  return p->rows * cs_ceil_div(p->channels, CS_CONV1D_THREADS) > INT_MAX
-             ? "the step needs more than 2^31 blocks"
-             : NULL;
+  cs_conv1d rest = problem->conv1d;
+  if (rest.rows * cs_ceil_div(rest.channels, CS_CONV1D_THREADS) > INT_MAX)
+    return "the step needs more than 2^31 blocks";
+  conv1d_plan own = {0};
+  cs_conv1d_params folded;
+  if (fold_rows(&rest, &folded)) {
+    own.launches[own.count++] = with_row_shift(folded);
+    skip_rows(&rest, folded.conv.rows * WIDEST);
+  }
+  if (rest.rows > 0)
+    own.launches[own.count++] = with_row_shift(choose(context->state, &rest));
+  CS_SAVE_PLAN(plan, own);
+  return NULL;
+}
+
+static void print(const cs_plan *plan, FILE *to) {
+  conv1d_plan own;
+  CS_LOAD_PLAN(plan, own);
+  for (const cs_conv1d_params *k = own.launches; k < own.launches + own.count; k++)
+    (void)fprintf(to, "%s%s step%s, %d channels a thread, state %s", k > own.launches ? "; then " : "",
+                  k->common ? "common" : "general", k->period ? " on folded rows" : "", k->width,
+                  k->interleave ? "in one run" : "column by column");
 }
 
 static convstep_status run(const convstep_context *context, const cs_kernel *kernel,
                            const cs_problem *problem, const cs_plan *plan) {
-  cs_conv1d rest = problem->conv1d;
-  cs_conv1d_params folded;
+  conv1d_plan own;
+  CS_LOAD_PLAN(plan, own);
   cs_visit visit;
   CS_TRY(cs_cuda_enter(context, problem->stream, &visit));
   cudaError_t error = cudaSuccess;
-  if (fold_rows(&rest, &folded)) {
-    error = launch(folded, visit.queue);
-    skip_rows(&rest, folded.conv.rows * WIDEST);
-  }
-  if (error == cudaSuccess && rest.rows > 0)
-    error = launch(choose(visit.queue.device, &rest), visit.queue);
+  for (int i = 0; i < own.count && error == cudaSuccess; i++)
+    error = cs_launch_conv1d(&own.launches[i], visit.queue);
   return cs_cuda_leave(&visit, "conv1d", error);
 }
 
-const cs_kernel cs_cuda_conv1d = {.name = "stream", .operation = CONVSTEP_CONV1D, .plan = plan, .run = run};
+const cs_kernel cs_cuda_conv1d = {
+    .name = "stream", .operation = CONVSTEP_CONV1D, .plan = plan, .print = print, .run = run};

@@ -2,9 +2,13 @@
 
 enum { ALIGNED_ELEMENTS = 8 };
 
-/* A stride that the copy engine can take: it is never used, or a positive multiple of 16 bytes. */
+/* A stride that TMA can take: it is never used, or a positive multiple of 16 bytes. */
 static bool is_aligned_stride(int64_t stride, int64_t size) {
   return size == 1 || (stride > 0 && stride % ALIGNED_ELEMENTS == 0 && stride < CONVSTEP_MAX_ELEMENTS / 2);
+}
+
+const char *cs_layout_name(cs_layout layout) {
+  return layout == CS_PLANAR ? "planar" : layout == CS_CHANNELS_LAST ? "channels-last" : "strided";
 }
 
 cs_layout cs_layout_of(const cs_volume *v, int64_t channels, cs_coord size) {
@@ -22,9 +26,10 @@ cs_layout cs_whole_layout_of(const cs_volume *v, int64_t channels, cs_coord size
 }
 
 static cs_filters packed_filters(const cs_weight *weight, void *buffer) {
-  const int64_t tap = cs_round_up(weight->out_channels, CS_SWIZZLE_ROWS) * CS_CHUNK;
-  return (cs_filters){buffer, CS_CHUNK, tap, 9 * tap, 9 * tap * cs_ceil_div(weight->in_channels, CS_CHUNK),
-                      true};
+  const int64_t tap = cs_round_up(weight->out_channels, CS_SWIZZLE_ROWS) * CS_K_BLOCK;
+  const int64_t k_block = cs_spatial_taps(weight->taps) * tap;
+  return (cs_filters){
+      buffer, CS_K_BLOCK, tap, k_block, k_block * cs_ceil_div(weight->in_channels, CS_K_BLOCK), true};
 }
 
 static size_t bytes_of_sets(const cs_weight *weight, int sets) {
@@ -32,30 +37,32 @@ static size_t bytes_of_sets(const cs_weight *weight, int sets) {
 }
 
 size_t cs_filters_bytes(const cs_weight *weight, int sets) {
-  const cs_volume *plain = &weight->view;
-  const cs_coord size = {weight->out_channels, 3, 3, 3};
+  const cs_volume *view = &weight->view;
+  const cs_taps taps = weight->taps;
+  const cs_coord size = {weight->out_channels, taps.frames, taps.rows, taps.columns};
   /* A layer with a handful of filters runs a fifth faster if they are packed. */
-  const bool in_place = sets == CS_DIRECT_SETS && weight->in_channels % CS_CHUNK == 0 &&
+  const bool in_place = sets == taps.frames && weight->in_channels % CS_K_BLOCK == 0 &&
                         weight->out_channels >= CS_SWIZZLE_ROWS &&
-                        cs_layout_of(plain, weight->in_channels, size) == CS_CHANNELS_LAST &&
-                        plain->row == 3 * plain->column;
+                        cs_layout_of(view, weight->in_channels, size) == CS_CHANNELS_LAST &&
+                        view->row == taps.columns * view->column;
   return weight->format || in_place ? 0 : bytes_of_sets(weight, sets);
 }
 
 cudaError_t cs_prepare_filters(const cs_weight *weight, int sets, void *workspace, unsigned *flags,
                                int flag_count, cs_queue queue, cs_filters *filters) {
-  const cs_volume *plain = &weight->view;
+  const cs_volume *view = &weight->view;
   const bool packs = cs_filters_bytes(weight, sets) > 0;
   if (packs || weight->format)
-    *filters = packed_filters(weight, packs ? workspace : plain->data);
+    *filters = packed_filters(weight, packs ? workspace : view->data);
   else
-    *filters = (cs_filters){plain->data, plain->batch, plain->column, CS_CHUNK, plain->frame};
+    *filters = (cs_filters){view->data, view->batch, view->column, CS_K_BLOCK, view->frame};
   const cs_preparation preparation = {*weight, *filters, packs ? sets : 0, flag_count, flags};
   return packs || flag_count ? cs_launch_preparation(&preparation, queue) : cudaSuccess;
 }
 
 static int sets_of(const cs_weight *weight) {
-  return weight->math == CONVSTEP_MATH_FAST ? CS_FAST_SETS : CS_DIRECT_SETS;
+  return weight->math == CONVSTEP_MATH_FAST && weight->taps.frames == CS_MAX_TIME_TAPS ? CS_PAIR_SETS
+                                                                                       : weight->taps.frames;
 }
 
 static size_t packed_bytes(const cs_kernel *kernel, const cs_weight *weight) {

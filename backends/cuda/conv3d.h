@@ -1,4 +1,4 @@
-/* What the two CUDA conv3d kernels share on the host: how they see weights and tensors. */
+/* What the two direct conv3d kernels, hopper and mma, share on the host: how they see weights and tensors. */
 #ifndef CS_CUDA_CONV3D_H
 #define CS_CUDA_CONV3D_H
 
@@ -8,30 +8,34 @@
 extern "C" {
 #endif
 
-/* Both kernels walk the input channels in chunks, whose 64 bytes are one row in shared memory. */
-enum { CS_CHUNK = 32, CS_CHUNK_BYTES = 64 };
+/* Both are implicit GEMMs whose K dimension is the input channels times the taps. A K-block is 32 channels:
+ * 64 bytes, and one row of an operand in shared memory. */
+enum { CS_K_BLOCK = 32, CS_K_BLOCK_BYTES = 64 };
 
-/* Weights whose chunks are contiguous and aligned; strides in elements. Channels-last ones mostly qualify as
- * they are. Packed ones are [set][chunk][tap][Cout][32], padded with zeros, and already swizzled as shared
- * memory wants them, in groups of eight output channels: so they can be fetched in whole cache lines. */
-enum { CS_SWIZZLE_ROWS = 8 };
+/* ---- Weights ---- */
 
+/* Weights as the kernels read them: each K-block contiguous and aligned, and these strides in elements.
+ * Channels-last weights mostly qualify as they are. Packed ones are [set][K-block][tap][Cout][32], padded
+ * with zeros. They are already swizzled as shared memory wants them, so eight output channels are one
+ * contiguous run and can be fetched in whole cache lines. */
 typedef struct cs_filters {
   uint16_t *data;
-  int64_t out_channel, tap, chunk, set;
+  int64_t out_channel, tap, k_block, set;
   bool swizzled;
 } cs_filters;
 
-/* A set is one 3 x 3 filter: the time taps g0, g1 and g2, then for fast math (g0 + g1 + g2) / 2 and
- * (g0 - g1 + g2) / 2. */
-enum { CS_DIRECT_SETS = 3, CS_SUM_SET = 3, CS_ALTERNATING_SET = 4, CS_FAST_SETS = 5 };
+enum { CS_SWIZZLE_ROWS = 8 };
+
+/* A set is a 3 x 3 filter for every two channels. The first sets are the weight's time taps g0, g1 and g2.
+ * Frame pairs (hopper/k_steps.cuh) also need (g0 + g1 + g2) / 2 and (g0 - g1 + g2) / 2. */
+enum { CS_SUM_SET = CS_MAX_TIME_TAPS, CS_ALTERNATING_SET, CS_PAIR_SETS };
 
 extern const cs_packing cs_cuda_packing;
 
 /* The workspace that the first `sets` of the weight need: none if they can be read where they lie. */
 size_t cs_filters_bytes(const cs_weight *weight, int sets);
 
-/* What precedes a convolution: packing, and clearing the flags by which its blocks signal each other. */
+/* One small kernel may precede a convolution. It packs the weights and clears stream-K's flags. */
 typedef struct cs_preparation {
   cs_weight weight;
   cs_filters packed;
@@ -42,48 +46,37 @@ typedef struct cs_preparation {
 
 cudaError_t cs_launch_preparation(const cs_preparation *preparation, cs_queue queue);
 
-/* Packs into `workspace` if cs_filters_bytes() says so, and clears the flags. */
+/* Packs into `workspace` if cs_filters_bytes() says so, clears the flags, and describes the result. */
 cudaError_t cs_prepare_filters(const cs_weight *weight, int sets, void *workspace, unsigned *flags,
                                int flag_count, cs_queue queue, cs_filters *filters);
 
-/* Which dimension is contiguous, if all others and the address are multiples of 16 bytes. */
+/* ---- Tensors ---- */
+
+/* A tensor is planar if W is contiguous, as in NCDHW, and channels-last if the channels are. TMA and 16-byte
+ * accesses also need its address and all other strides to be multiples of 16 bytes; else it is strided. */
 typedef enum cs_layout { CS_STRIDED, CS_PLANAR, CS_CHANNELS_LAST } cs_layout;
+
+const char *cs_layout_name(cs_layout layout);
 
 cs_layout cs_layout_of(const cs_volume *volume, int64_t channels, cs_coord size);
 
 /* The same, but strided unless the contiguous dimension also ends on a multiple of 16 bytes. */
 cs_layout cs_whole_layout_of(const cs_volume *volume, int64_t channels, cs_coord size);
 
-static inline cs_coord cs_source_size(const cs_conv3d *p, int source) {
-  const cs_coord size = {p->size.batch, source == CS_X ? p->size.frame : p->cached_frames, p->size.row,
-                         p->size.column};
-  return size;
+/* Planar pixels move in vectors that start at a tile's first column. An unpadded source is a column off. */
+static inline cs_layout cs_layout_under_tiles(const cs_conv3d *p, cs_layout layout) {
+  return layout == CS_PLANAR && !cs_leading_padding(p->columns) ? CS_STRIDED : layout;
 }
 
-static inline const char *cs_why_unsupported(const cs_conv3d *p) {
-  const bool serves = p->rows.padding == p->columns.padding && p->rows.padding <= CONVSTEP_FILL_REPLICATE &&
-                      p->weight.taps.frames == CS_MAX_TIME_TAPS;
-  return serves ? NULL : "it takes 3 x 3 x 3 filters with zeros or replicate padding only";
+/* Of x or of cache, by CS_X or CS_CACHE. */
+CS_INLINE cs_coord cs_source_size(const cs_conv3d *p, int source) {
+  return cs_input_size(p, source == CS_X ? p->size.frame : p->cached_frames);
 }
 
 static inline cs_layout cs_carry_layout(const cs_conv3d *p) {
-  const cs_coord size = {p->size.batch, 2, p->size.row, p->size.column};
-  return cs_whole_layout_of(&p->cache_out, p->in_channels, size);
+  return cs_layout_under_tiles(
+      p, cs_whole_layout_of(&p->cache_out, p->in_channels, cs_input_size(p, CS_CARRY_FRAMES)));
 }
-
-/* The portable kernel: a block makes 16 x 16 pixels of `tile_channels` channels. */
-#define CS_MMA_TILES(TILE) TILE(64) TILE(48) TILE(16)
-enum { CS_MMA_TILE_SIDE = 16 };
-
-typedef struct cs_mma_params {
-  cs_conv3d conv;
-  cs_filters filters;
-  cs_layout source_layout; /* of both x and cache */
-  cs_layout y_layout, carry_layout;
-  int tile_channels, channel_tiles, row_tiles, column_tiles, blocks;
-} cs_mma_params;
-
-cudaError_t cs_launch_mma(const cs_mma_params *params, cs_queue queue);
 
 #ifdef __cplusplus
 }

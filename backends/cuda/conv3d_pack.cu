@@ -1,5 +1,5 @@
-// Packs conv3d weights. A warp takes the 32 x 27 values of one output channel and chunk, which are
-// contiguous in a dense weight, and turns them through shared memory into a 64-byte row for each tap.
+// Packs conv3d weights for the direct kernels. A warp takes one output channel and K-block, whose values are
+// contiguous in a dense weight, and transposes them through shared memory into a 64-byte row for each tap.
 #include "conv3d.h"
 #include "element.cuh"
 #include "launch.cuh"
@@ -7,55 +7,66 @@
 namespace convstep {
 namespace {
 
-constexpr int kWarps = CS_SWIZZLE_ROWS, kTaps = 27;
+constexpr int kWarps = CS_SWIZZLE_ROWS, kSetTaps = CS_MAX_SPATIAL_TAPS;
 
-// The value of `set` for a channel whose 27 taps start at `taps`.
+// One spatial tap of a set, for the channel whose taps start at `taps`.
 CS_DEVICE uint32_t value_of(const uint16_t *taps, int set, int tap) {
-  if (set < CS_DIRECT_SETS)
-    return taps[9 * set + tap];
-  const float outer = Bf16::widen(taps[tap]) + Bf16::widen(taps[18 + tap]),
-              middle = Bf16::widen(taps[9 + tap]);
+  if (set < CS_SUM_SET)
+    return taps[kSetTaps * set + tap];
+  const float outer = Bf16::widen(taps[tap]) + Bf16::widen(taps[2 * kSetTaps + tap]),
+              middle = Bf16::widen(taps[kSetTaps + tap]);
   return Bf16::round((set == CS_SUM_SET ? outer + middle : outer - middle) / 2);
 }
 
+// To `filters`, as [input channel][tap]. Channels from `channels` on are zeros.
+CS_DEVICE void read_filters(const cs_weight &weight, const uint16_t *from, int channels, uint16_t *filters) {
+  const cs_taps extent = {weight.taps.frames, CS_FILTER_SIDE, CS_FILTER_SIDE};
+  const int lane = lane_index(), taps = cs_count_taps(extent);
+  const bool is_dense = weight.view.channel == taps && weight.view.column == 1 && cs_has_even_taps(&weight);
+  uint32_t values[CS_MAX_CONV3D_TAPS]; // all loads are in flight before the first store
+  CS_UNROLL
+  for (int i = 0; i < CS_MAX_CONV3D_TAPS; i++) {
+    const cs_tap tap = cs_tap_at(extent, i);
+    const int64_t offset =
+        is_dense ? i * kWarp + lane : cs_offset(&weight.view, 0, lane, tap.frame, tap.row, tap.column);
+    const bool exists = i < taps && (is_dense ? offset < channels * taps : lane < channels);
+    values[i] = exists ? load_element(from + offset) : 0;
+  }
+  CS_UNROLL
+  for (int i = 0; i < CS_MAX_CONV3D_TAPS; i++)
+    if (i < taps)
+      filters[is_dense ? i * kWarp + lane : lane * taps + i] = values[i];
+  __syncwarp();
+}
+
 __global__ __launch_bounds__(kWarps *kWarp) void prepare(const __grid_constant__ cs_preparation p) {
-  __shared__ uint16_t filters[kWarps][CS_CHUNK * kTaps];
-  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
-  const int out_channel = blockIdx.x * kWarps + warp, chunk = blockIdx.y;
+  __shared__ uint16_t filters[kWarps][CS_K_BLOCK * CS_MAX_CONV3D_TAPS];
+  const int warp = threadIdx.x / kWarp, lane = lane_index();
+  const int out_channel = blockIdx.x * kWarps + warp, k_block = blockIdx.y;
   wait_for_earlier_kernels();
-  if (blockIdx.x == 0 && chunk == 0)
+  if (blockIdx.x == 0 && k_block == 0)
     for (int i = threadIdx.x; i < p.flag_count; i += blockDim.x)
       p.flags[i] = 0;
   if (p.sets == 0)
     return;
 
-  const cs_volume &plain = p.weight.view;
-  const uint16_t *from = cs_at(&plain, out_channel, chunk * CS_CHUNK, 0, 0, 0);
-  const int channels = out_channel < p.weight.out_channels ? p.weight.in_channels - chunk * CS_CHUNK : 0;
-  uint16_t *filter = filters[warp];
-  if (plain.channel == kTaps && plain.frame == 9 && plain.row == 3 && plain.column == 1) {
-    CS_UNROLL
-    for (int i = lane; i < lane + CS_CHUNK * kTaps; i += kWarp)
-      filter[i] = i < channels * kTaps ? __ldg(from + i) : 0;
-  } else {
-    CS_UNROLL
-    for (int tap = 0; tap < kTaps; tap++)
-      filter[lane * kTaps + tap] =
-          lane < channels ? __ldg(from + cs_offset(&plain, 0, lane, tap / 9, tap / 3 % 3, tap % 3)) : 0;
-  }
-  __syncwarp();
+  read_filters(p.weight, cs_at(&p.weight.view, out_channel, k_block * CS_K_BLOCK, 0, 0, 0),
+               out_channel < p.weight.out_channels ? p.weight.in_channels - k_block * CS_K_BLOCK : 0,
+               filters[warp]);
 
-  uint16_t *to = p.packed.data + chunk * p.packed.chunk +
-                 swizzled<CS_CHUNK_BYTES>(out_channel * CS_CHUNK_BYTES + lane % 4 * 16) / 2;
-  for (int row = lane / 4; row < 9 * p.sets; row += kWarp / 4) {
-    const int set = row / 9, tap = row % 9, first = lane % 4 * 8;
-    Vec128 quad;
+  // Four lanes write a row.
+  const int taps = cs_count_taps(p.weight.taps);
+  uint16_t *to = p.packed.data + k_block * p.packed.k_block +
+                 swizzled<CS_K_BLOCK_BYTES>(out_channel * CS_K_BLOCK_BYTES + lane % 4 * 16) / 2;
+  for (int row = lane / 4; row < kSetTaps * p.sets; row += kWarp / 4) {
+    const int set = row / kSetTaps, tap = row % kSetTaps;
+    Vec128 vec;
     CS_UNROLL
     for (int i = 0; i < 4; i++) {
-      const uint16_t *taps = filter + (first + 2 * i) * kTaps;
-      quad.word[i] = value_of(taps, set, tap) | value_of(taps + kTaps, set, tap) << 16;
+      const uint16_t *even = filters[warp] + (lane % 4 * kVecElements + 2 * i) * taps;
+      vec.word[i] = value_of(even, set, tap) | value_of(even + taps, set, tap) << 16;
     }
-    *reinterpret_cast<Vec128 *>(to + set * p.packed.set + tap * p.packed.tap) = quad;
+    *reinterpret_cast<Vec128 *>(to + set * p.packed.set + tap * p.packed.tap) = vec;
   }
 }
 
@@ -65,6 +76,6 @@ __global__ __launch_bounds__(kWarps *kWarp) void prepare(const __grid_constant__
 cudaError_t cs_launch_preparation(const cs_preparation *p, cs_queue queue) {
   using namespace convstep;
   const dim3 blocks(cs_ceil_div(p->weight.out_channels, kWarps),
-                    cs_ceil_div(p->weight.in_channels, CS_CHUNK));
+                    cs_ceil_div(p->weight.in_channels, CS_K_BLOCK));
   return launch(prepare, *p, {p->sets ? blocks : dim3(1), kWarps * kWarp}, queue);
 }

@@ -12,11 +12,12 @@ struct Grid {
   int cluster = 1;
 };
 
-// The kernel must call wait_for_earlier_kernels() before it touches memory.
+// Uses programmatic dependent launch where the device has it, so the kernel must call
+// wait_for_earlier_kernels() before it touches global memory.
 template <class Params>
 cudaError_t launch(void (*kernel)(Params), const Params &params, const Grid &grid, cs_queue queue) {
   if (grid.shared_bytes > 0) {
-    // The limit belongs to the function, not to the launch, so all threads must ask for the same.
+    // The limit belongs to the function, not to the launch, so every host thread must ask for the same.
     const cudaError_t error =
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, queue.device->shared_bytes);
     if (error != cudaSuccess)

@@ -12,45 +12,45 @@ CS_DEVICE float scale_for(float squares, int64_t channels) {
 
 CS_DEVICE float activate(const cs_norm &norm, float value) { return norm.silu ? silu(value) : value; }
 
-// Channels-last, in one pass: a pixel stays in its team's registers between the sum and the scaling.
+// Channels-last, in one pass: a pixel stays in its lanes' registers between the sum and the scaling.
 template <class Type>
-__global__ __launch_bounds__(CS_NORM_THREADS) void norm_in_teams(const __grid_constant__ cs_norm_params p) {
-  const int64_t pixel = int64_t{blockIdx.x} * (CS_NORM_THREADS / p.team) + threadIdx.x / p.team;
-  const int member = threadIdx.x % p.team, quads = pixel < p.pixels ? p.norm.channels / 8 : 0;
+__global__ __launch_bounds__(CS_NORM_THREADS) void norm_by_lanes(const __grid_constant__ cs_norm_params p) {
+  const int64_t pixel = int64_t{blockIdx.x} * (CS_NORM_THREADS / p.lanes) + threadIdx.x / p.lanes;
+  const int member = threadIdx.x % p.lanes, vecs = pixel < p.pixels ? p.norm.channels / 8 : 0;
   const Vec128 *x =
       reinterpret_cast<const Vec128 *>(static_cast<const uint16_t *>(p.norm.x.data) + pixel * p.x_step);
   Vec128 *y = reinterpret_cast<Vec128 *>(static_cast<uint16_t *>(p.norm.y.data) + pixel * p.y_step);
   wait_for_earlier_kernels();
 
-  Vec128 held[CS_NORM_QUADS] = {};
+  Vec128 held[CS_NORM_VECS] = {};
   CS_UNROLL
-  for (int i = 0; i < CS_NORM_QUADS; i++)
-    if (i * p.team + member < quads)
-      held[i] = x[i * p.team + member];
+  for (int i = 0; i < CS_NORM_VECS; i++)
+    if (i * p.lanes + member < vecs)
+      held[i] = x[i * p.lanes + member];
   float squares = 0;
   CS_UNROLL
-  for (int i = 0; i < CS_NORM_QUADS * 4; i++) {
+  for (int i = 0; i < CS_NORM_VECS * 4; i++) {
     const float low = Type::widen(held[i / 4].word[i % 4]), high = Type::widen_high(held[i / 4].word[i % 4]);
     squares = fmaf(low, low, fmaf(high, high, squares));
   }
-  for (int distance = p.team / 2; distance > 0; distance /= 2)
+  for (int distance = p.lanes / 2; distance > 0; distance /= 2)
     squares += __shfl_xor_sync(kAllLanes, squares, distance);
 
   const float scale = scale_for(squares, p.norm.channels);
   CS_UNROLL
-  for (int i = 0; i < CS_NORM_QUADS; i++) {
-    const int quad = i * p.team + member;
-    if (quad >= quads)
+  for (int i = 0; i < CS_NORM_VECS; i++) {
+    const int vec = i * p.lanes + member;
+    if (vec >= vecs)
       break;
-    const Vec128 gamma = static_cast<const Vec128 *>(p.norm.gamma)[quad];
+    const Vec128 gamma = static_cast<const Vec128 *>(p.norm.gamma)[vec];
     CS_UNROLL
     for (int j = 0; j < 4; j++) {
-      const uint32_t pair = held[i].word[j], gains = gamma.word[j];
+      const uint32_t word = held[i].word[j], gains = gamma.word[j];
       held[i].word[j] =
-          Type::round_pair(activate(p.norm, Type::widen(pair) * scale * Type::widen(gains)),
-                           activate(p.norm, Type::widen_high(pair) * scale * Type::widen_high(gains)));
+          Type::round_pair(activate(p.norm, Type::widen(word) * scale * Type::widen(gains)),
+                           activate(p.norm, Type::widen_high(word) * scale * Type::widen_high(gains)));
     }
-    y[quad] = held[i];
+    y[vec] = held[i];
   }
 }
 
@@ -83,8 +83,8 @@ __global__ __launch_bounds__(CS_NORM_THREADS) void norm_by_thread(const __grid_c
 cudaError_t cs_launch_norm_silu(const cs_norm_params *p, cs_queue queue) {
   using namespace convstep;
   const bool bf16 = p->norm.dtype == CONVSTEP_BF16;
-  const auto in_teams = bf16 ? norm_in_teams<Bf16> : norm_in_teams<F16>;
+  const auto by_lanes = bf16 ? norm_by_lanes<Bf16> : norm_by_lanes<F16>;
   const auto by_thread = bf16 ? norm_by_thread<Bf16> : norm_by_thread<F16>;
-  const int64_t blocks = cs_ceil_div(p->pixels * cs_max(p->team, 1), CS_NORM_THREADS);
-  return launch(p->team ? in_teams : by_thread, *p, {static_cast<unsigned>(blocks), CS_NORM_THREADS}, queue);
+  const int64_t blocks = cs_ceil_div(p->pixels * cs_max(p->lanes, 1), CS_NORM_THREADS);
+  return launch(p->lanes ? by_lanes : by_thread, *p, {static_cast<unsigned>(blocks), CS_NORM_THREADS}, queue);
 }

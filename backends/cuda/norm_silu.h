@@ -8,14 +8,14 @@
 extern "C" {
 #endif
 
-enum { CS_NORM_THREADS = 256, CS_NORM_QUADS = 4 };
+enum { CS_NORM_THREADS = 256, CS_NORM_VECS = 4 };
 
 typedef struct cs_norm_params {
   cs_norm norm;
   int64_t pixels;
-  /* If `team` is not 0, pixels are aligned runs of channels, the same distance apart throughout. That many
-   * lanes share a pixel, and each holds up to CS_NORM_QUADS times 16 bytes of it. */
-  int team;
+  /* Not 0 if x and y are channels-last and aligned, with their pixels x_step and y_step elements apart. That
+   * many lanes then share a pixel, and each holds up to CS_NORM_VECS vectors of it. */
+  int lanes;
   int64_t x_step, y_step;
 } cs_norm_params;
 

@@ -31,14 +31,14 @@ __global__ __launch_bounds__(kThreads) void wgmma_loop() {
   // Unrolled, this loop takes minutes to compile.
 #pragma unroll 1
   for (int round = 0; round < kWgmmaRounds; round++) {
-    begin_products();
+    wgmma_fence();
     CS_UNROLL
     for (int tap = 0; tap < kTaps; tap++)
       wgmma<Bf16, kWidth>(sums, rows.at(kWidth + tap % 4 * 64, tap / 4 % 2), rows.at(tap, tap % 2), true);
-    commit_products();
-    wait_for_products<1>();
+    wgmma_commit();
+    wgmma_wait<1>();
   }
-  wait_for_products<0>();
+  wgmma_wait<0>();
   pin(sums);
   sink = sums[0];
 #endif

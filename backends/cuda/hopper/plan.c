@@ -1,6 +1,6 @@
+/* Chooses the Hopper kernel's tile, and for that tile its loader, its ports and its use of shared memory. */
 #include "plan.h"
 
-#include <limits.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -8,282 +8,190 @@ typedef struct {
   const char *name;
   int channels, rows, columns;
   bool pairs;
-} tile_row;
+} variant_row;
 
 #define DIRECT(channels, rows, columns)                                                                      \
   {"hopper:" #channels "x" #rows "x" #columns, channels, rows, columns, false},
 #define PAIRS(channels, rows, columns)                                                                       \
   {"hopper:pairs" #channels "x" #rows "x" #columns, channels, rows, columns, true},
-static const tile_row variants[] = {CS_DIRECT_TILES(DIRECT) CS_PAIR_TILES(PAIRS)};
+static const variant_row variants[] = {CS_DIRECT_TILES(DIRECT) CS_PAIR_TILES(PAIRS)};
 
 const char *cs_hopper_variant_name(int index) {
   return index < CS_COUNT(variants) ? variants[index].name : NULL;
 }
 
-/* ---- Loaders and shared memory ---- */
-
-static void choose_port(const cs_conv3d *p, const cs_volume *volume, cs_tile tile, cs_port *port) {
-  const cs_layout layout = cs_whole_layout_of(volume, p->out_channels, p->size);
-  port->mapped = volume->data && layout != CS_STRIDED && (layout != CS_PLANAR || cs_takes_planar(tile));
-  port->planar = layout == CS_STRIDED ? llabs(volume->channel) != 1 || tile.channels == CS_THIN_CHANNELS
-                                      : layout == CS_PLANAR;
+static cs_tile tile_of(int variant) {
+  const variant_row *v = &variants[variant];
+  return cs_make_tile(v->channels, v->rows, v->columns, v->pairs);
 }
 
-static cs_loader choose_loader(const cs_layout layouts[2], cs_tile tile) {
-  const bool planar = layouts[CS_CACHE] == CS_PLANAR || layouts[CS_X] == CS_PLANAR;
-  if (layouts[CS_CACHE] == CS_STRIDED || layouts[CS_X] == CS_STRIDED || (planar && !cs_takes_planar(tile)))
-    return CS_LOAD_GATHER;
-  return planar || tile.pairs ? CS_LOAD_BOXES : CS_LOAD_IN_PLACE;
+/* What is known of a step's tensors before any tile is tried. */
+typedef struct {
+  const cs_device *device;
+  const cs_conv3d *p;
+  cs_layout sources[2], carry, y, residual;
+  bool has_contiguous_lines; /* both sources run along W, and forwards in every other dimension */
+} step;
+
+static bool has_contiguous_lines(const cs_volume *v) {
+  return v->column == 1 && v->batch >= 0 && v->channel >= 0 && v->frame >= 0 && v->row >= 0;
 }
 
-static bool writes_across_columns(const cs_hopper_params *k) {
-  return k->loader == CS_LOAD_GATHER || k->source_layouts[CS_CACHE] == CS_PLANAR ||
-         k->source_layouts[CS_X] == CS_PLANAR;
+static step survey(const cs_device *device, const cs_conv3d *p) {
+  step s = {device,
+            p,
+            .carry = cs_carry_layout(p),
+            .y = cs_whole_layout_of(&p->y, p->out_channels, p->size),
+            .residual = cs_whole_layout_of(&p->residual, p->out_channels, p->size),
+            .has_contiguous_lines = true};
+  for (int source = CS_CACHE; source <= CS_X; source++) {
+    const int used = p->cached_frames ? source : CS_X;
+    s.sources[source] =
+        cs_layout_under_tiles(p, cs_layout_of(&p->sources[used], p->in_channels, cs_source_size(p, used)));
+    s.has_contiguous_lines = s.has_contiguous_lines && has_contiguous_lines(&p->sources[used]);
+  }
+  return s;
 }
 
-static int patch_pixels(const cs_hopper_params *k, cs_tile tile) {
-  return k->line_pixels * (tile.weights_first ? tile.columns + 2 : tile.rows + 2);
+static bool has_source_in(const step *s, cs_layout layout) {
+  return s->sources[CS_CACHE] == layout || s->sources[CS_X] == layout;
 }
 
-/* Every ring gets the two slots without which it could not run ahead. The rest goes round by need. */
-static bool place_rings(const cs_device *device, cs_tile tile, cs_hopper_params *k) {
-  /* An odd number of pixels to a column puts a row's pixels in different banks. */
-  k->line_pixels = tile.weights_first ? tile.rows + 2 + writes_across_columns(k) : tile.columns + 2;
-  const int box_bytes = cs_box_pixels(tile, writes_across_columns(k)) * CS_BOX_CHANNELS * 2;
-  const int box = k->loader == CS_LOAD_BOXES ? (int)cs_round_up(box_bytes, CS_SLOT_ALIGNMENT) : 0;
-  k->agenda =
-      (cs_ring){CS_BARRIER_BYTES - CS_MAX_RING_DEPTH * CS_WORK_BYTES, CS_WORK_BYTES, CS_MAX_RING_DEPTH};
-  k->weights = (cs_ring){0, 3 * tile.channels * CS_CHUNK_BYTES, 2};
-  k->patches =
-      (cs_ring){0, (int)cs_round_up((int64_t)patch_pixels(k, tile) * CS_CHUNK_BYTES, CS_SLOT_ALIGNMENT), 2};
-  k->boxes = (cs_ring){0, box * (tile.pairs ? 2 : 1), 2};
-  const int first = CS_BARRIER_BYTES + CS_MATH_WARPS * tile.buffers * tile.piece_bytes;
-  /* A thin tile reads a few pixels past the end of a patch, and drops their products. */
-  const int overrun = tile.channels == CS_THIN_CHANNELS ? 8 * CS_CHUNK_BYTES : 0;
+/* ---- One tile ---- */
+
+static cs_loader choose_loader(const step *s, cs_tile tile) {
+  const bool planar = has_source_in(s, CS_PLANAR);
+  if (has_source_in(s, CS_STRIDED) || (planar && !cs_takes_planar(tile)))
+    return s->has_contiguous_lines ? CS_LOAD_UNALIGNED : CS_LOAD_GATHER;
+  return planar || tile.pairs ? CS_LOAD_BOXES : CS_LOAD_HALO_TILES;
+}
+
+/* Element by element, lanes lie along whichever of W and the channels gives them the longer contiguous run.
+ */
+static cs_port choose_port(const cs_volume *tensor, cs_layout layout, cs_tile tile) {
+  return (cs_port){
+      .uses_tma = tensor->data && layout != CS_STRIDED && (layout != CS_PLANAR || cs_takes_planar(tile)),
+      .planar = layout == CS_STRIDED ? llabs(tensor->channel) != 1 || tile.channels == CS_THIN_CHANNELS
+                                     : layout == CS_PLANAR};
+}
+
+/* Two frames are combined box by box, so they must lie alike. The carry can only come from those boxes. */
+static bool can_pair(const step *s, cs_loader loader) {
+  const cs_layout layout = s->sources[CS_X];
+  if (loader == CS_LOAD_UNALIGNED)
+    return !s->p->cache_out.data;
+  return loader == CS_LOAD_BOXES && s->sources[CS_CACHE] == layout &&
+         (!s->p->cache_out.data || s->carry == layout);
+}
+
+static int as_stage(int64_t bytes) { return (int)cs_round_up(bytes, CS_STAGE_ALIGNMENT); }
+
+static int box_pixels(const cs_hopper_config *k) {
+  if (k->loader == CS_LOAD_UNALIGNED)
+    return (k->tile.rows + CS_HALO) * CS_UNALIGNED_BOX_COLUMNS;
+  return k->loader == CS_LOAD_BOXES ? cs_box_pixels(k->tile, cs_transposes(k)) : 0;
+}
+
+/* Every pipeline gets the two stages without which it could not run ahead. What is left of shared memory goes
+ * to more stages, in the order in which they help. False if not even two fit. */
+static bool place_pipelines(const cs_device *device, cs_hopper_config *k) {
+  const cs_tile tile = k->tile;
+  k->line_pixels = tile.weights_are_a ? tile.rows + CS_HALO + cs_transposes(k) : tile.columns + CS_HALO;
+  k->work = (cs_pipeline){CS_HEADER_BYTES - CS_MAX_STAGES * CS_WORK_BYTES, CS_WORK_BYTES, CS_MAX_STAGES};
+  k->weights = (cs_pipeline){0, CS_FILTER_SIDE * tile.channels * CS_K_BLOCK_BYTES, 2};
+  k->halo_tiles = (cs_pipeline){0, as_stage((int64_t)cs_halo_tile_pixels(k) * CS_K_BLOCK_BYTES), 2};
+  k->boxes =
+      (cs_pipeline){0, as_stage((int64_t)box_pixels(k) * CS_BOX_CHANNELS * 2) * (tile.pairs ? 2 : 1), 2};
+  const int first = CS_HEADER_BYTES + CS_CONSUMER_WARPS * tile.staging_buffers * tile.subtile_bytes;
+  /* The thin tile's last wgmma reads a few pixels past the end of a halo tile, and drops their products. */
+  const int overrun = tile.channels == CS_THIN_CHANNELS ? 8 * CS_K_BLOCK_BYTES : 0;
   int room = device->shared_bytes - first - overrun -
-             2 * (k->weights.slot_bytes + k->patches.slot_bytes + k->boxes.slot_bytes);
+             2 * (k->weights.stage_bytes + k->halo_tiles.stage_bytes + k->boxes.stage_bytes);
   if (room < 0)
     return false;
 
-  cs_ring *pixels = k->loader == CS_LOAD_BOXES ? &k->boxes : &k->patches;
-  /* Turning takes longest where it also writes the carry, and a third patch evens that out. */
-  cs_ring *second = k->loader == CS_LOAD_BOXES && !tile.pairs ? &k->patches : &k->weights;
-  cs_ring *const needs[] = {&k->weights, second,      pixels,      pixels,
-                            &k->weights, &k->weights, &k->patches, pixels};
+  const bool has_boxes = k->boxes.stage_bytes > 0;
+  cs_pipeline *loads = has_boxes ? &k->boxes : &k->halo_tiles;
+  /* Builders take longest in the K-steps that also write the carry, and a third halo tile evens that out. */
+  cs_pipeline *second = has_boxes && !tile.pairs ? &k->halo_tiles : &k->weights;
+  cs_pipeline *const needs[] = {&k->weights, second,      loads,          loads,
+                                &k->weights, &k->weights, &k->halo_tiles, loads};
   for (int i = 0; i < CS_COUNT(needs); i++)
-    if (needs[i]->slot_bytes <= room) {
-      room -= needs[i]->slot_bytes;
-      needs[i]->depth++;
+    if (needs[i]->stage_bytes <= room) {
+      room -= needs[i]->stage_bytes;
+      needs[i]->stages++;
     }
-  if (k->loader == CS_LOAD_IN_PLACE)
-    k->boxes.depth = k->patches.depth;
+  if (k->loader == CS_LOAD_HALO_TILES)
+    k->boxes.stages = k->halo_tiles.stages;
   k->weights.offset = first;
-  /* Boxes come before patches, because their widest swizzle needs a multiple of 1024 bytes. */
-  k->boxes.offset = first + k->weights.depth * k->weights.slot_bytes;
-  k->patches.offset = k->boxes.offset + k->boxes.depth * k->boxes.slot_bytes;
+  /* Boxes come before halo tiles, because their 128-byte swizzle needs a multiple of 1024 bytes. */
+  k->boxes.offset = first + k->weights.stages * k->weights.stage_bytes;
+  k->halo_tiles.offset = k->boxes.offset + k->boxes.stages * k->boxes.stage_bytes;
   k->shared_bytes = device->shared_bytes - room;
   return true;
 }
 
-/* ---- The cost model, in cycles of one SM ---- */
-
-static const double BYTES_PER_CYCLE = 128; /* of shared memory */
-static const double GATHER_ROUND = 1500;   /* each gathering thread loads a pixel */
-static const double HANDOVER = 7000;       /* parking a tile and resuming another */
-static const double WHOLE_SECTORS = 0.7;   /* a factor: boxes that split no sector come quicker */
-static const double OUT_OF_STEP = 1.04;    /* a factor: gangs find less of their halos in L2 */
-
-/* Two planar boxes a step are bound by memory. Channel tiles that run together share DRAM's part. */
-static const double PLANAR_PAIR_IN_L2 = 5000, PLANAR_PAIR_IN_DRAM = 2300;
-
-/* `combines`: the step takes the sum or difference of two frames. */
-static double step_cycles(const cs_hopper_params *k, cs_tile tile, bool combines) {
-  const int pixels = tile.rows * tile.columns, width = tile.weights_first ? 8 * tile.columns : tile.channels;
-  const double math = 18.0 * tile.channels * pixels / 128;
-  const double operands = math / (width / 2.0) * (64 + width) * 32;
-  const double patch = (double)patch_pixels(k, tile) * CS_CHUNK_BYTES;
-  const double box_cost = writes_across_columns(k) && cs_fetches_sectors(tile) ? WHOLE_SECTORS : 1;
-  const double boxes = box_cost * k->boxes.slot_bytes * (tile.pairs && !combines ? 2.0 : 4.0);
-  const double traffic = operands + 3.0 * k->weights.slot_bytes + patch + boxes;
-  const double memory = traffic / BYTES_PER_CYCLE;
-  /* Below its limit shared memory still costs power, and with that clock speed. */
-  const double cycles = fmax(math, memory) + 0.3 * memory;
-  if (combines && writes_across_columns(k))
-    return fmax(cycles, box_cost * PLANAR_PAIR_IN_L2 + PLANAR_PAIR_IN_DRAM / k->schedule.band.value);
-  if (k->loader != CS_LOAD_GATHER)
-    return cycles;
-  return fmax(cycles, GATHER_ROUND * (double)cs_ceil_div((int64_t)(tile.rows + 2) * (tile.columns + 2),
-                                                         CS_GATHERING_WARPS * 32L));
-}
-
-static double epilogue_cycles(const cs_hopper_params *k, cs_tile tile) {
-  const double outputs = (double)tile.channels * tile.rows * tile.columns;
-  const int by_element = !k->y.mapped + (k->conv.residual.data && !k->residual.mapped);
-  const bool splits_sectors = k->y.mapped && k->y.planar && tile.columns % 16; /* which have 32 bytes */
-  return 500 + outputs * (0.04 + 0.2 * by_element + 0.15 * splits_sectors);
-}
-
-/* The mean over the tiles of the frames [first, end). */
-static double tile_cycles(const cs_hopper_params *k, cs_tile tile, int first, int end) {
-  const int pairs = tile.pairs ? (end - first) / 2 : 0;
-  double passes = (end - first - 2.0 * pairs) * CS_DIRECT_PASSES;
-  for (int frame = first; frame < cs_min(end, k->conv.absent_frames); frame++)
-    passes -= k->conv.absent_frames - frame;
-  const double chunks = (double)cs_round_up(k->conv.in_channels, CS_BOX_CHANNELS) / CS_CHUNK;
-  const double chunk_cycles =
-      passes * step_cycles(k, tile, false) + (double)pairs * CS_PAIR_PASSES * step_cycles(k, tile, true);
-  return (chunks * chunk_cycles + (end - first) * epilogue_cycles(k, tile)) / k->schedule.frame_tiles.value;
-}
-
-/* ---- The schedule ---- */
-
-enum { L2_SHARE = 16 << 20, GANG_BLOCKS = 12 };
-
-static int largest_factor(int number, int64_t most) {
-  int factor = (int)cs_clamp(most, 1, number);
-  while (number % factor)
-    factor--;
-  return factor;
-}
-
-static cs_divisor divisor(int64_t value) {
-  const uint32_t shift = value > 1 ? 64 - (uint32_t)__builtin_clzll((uint64_t)value - 1) : 0;
-  return (cs_divisor){(int)value, (uint32_t)((((INT64_C(1) << shift) - value) << 32) / value + 1), shift};
-}
-
-/* Fills in the schedule for `frames` frames from `first_frame` on, and returns its cycles. */
-static double schedule(const cs_device *device, cs_tile tile, int first_frame, int frames,
-                       cs_hopper_params *k) {
-  const cs_conv3d *p = &k->conv;
-  const int64_t rows = cs_ceil_div(p->size.row, tile.rows),
-                columns = cs_ceil_div(p->size.column, tile.columns);
-  const int64_t pixel_tiles = p->size.batch * rows * columns, frame_tiles = tile.pairs ? frames / 2 : frames;
-  const int channel_tiles = (int)cs_ceil_div(p->out_channels, tile.channels);
-  const int chunks = (int)cs_ceil_div(p->in_channels, CS_CHUNK);
-  const int passes = !tile.pairs ? CS_DIRECT_PASSES : frames % 2 ? CS_TRIPLE_PASSES : CS_PAIR_PASSES;
-  if (pixel_tiles * frame_tiles * channel_tiles > INT_MAX / 2)
-    return INFINITY;
-  /* Sharing weights is worth a few percent, so not a tile that is only there to make up a pair. */
-  const int cluster_size =
-      (pixel_tiles % 2 == 0 || pixel_tiles > 64) && tile.channels > CS_THIN_CHANNELS ? 2 : 1;
-  const int tiles = (int)(cs_ceil_div(pixel_tiles, cluster_size) * frame_tiles * channel_tiles);
-  const int clusters = (int)cs_min(tiles, device->processors / cluster_size);
-  const int band = largest_factor(channel_tiles, L2_SHARE / (tile.channels * p->in_channels * 27 * 2));
-  cs_schedule *s = &k->schedule;
-  *s = (cs_schedule){.cluster_size = cluster_size,
-                     .first_frame = first_frame,
-                     .channel_tiles = divisor(channel_tiles),
-                     .rotates_frames = clusters % frame_tiles == 0,
-                     .tiles = tiles,
-                     .whole_rounds = (int)cs_ceil_div(tiles, clusters),
-                     .gang_size = divisor(1),
-                     .gangs = divisor(clusters),
-                     .clusters = divisor(clusters),
-                     .chunks = divisor(chunks),
-                     .passes = divisor(passes),
-                     .steps = divisor((int64_t)chunks * passes),
-                     .frame_tiles = divisor(frame_tiles),
-                     .row_tiles = divisor(rows),
-                     .column_tiles = divisor(columns),
-                     .pixel_tiles = divisor(cs_ceil_div(pixel_tiles, cluster_size)),
-                     .band = divisor(band)};
-
-  const int gang_size = largest_factor(clusters, GANG_BLOCKS / cluster_size), gangs = clusters / gang_size;
-  const int whole_rounds = tiles / clusters - 1,
-            gang_rounds = (int)cs_ceil_div(tiles - whole_rounds * clusters, gang_size);
-  const double each = tile_cycles(k, tile, first_frame, first_frame + frames);
-  const double in_rounds = each * s->whole_rounds;
-  const double shared_out = each * (whole_rounds + OUT_OF_STEP * gang_rounds / gangs) + HANDOVER;
-  if (in_rounds <= shared_out)
-    return in_rounds;
-  s->whole_rounds = whole_rounds;
-  s->gang_rounds = gang_rounds;
-  s->gang_size = divisor(gang_size);
-  s->gangs = divisor(gangs);
-  return shared_out;
+static cs_hopper_config configure(const step *s, int variant, cs_range frames) {
+  const cs_tile tile = tile_of(variant);
+  cs_hopper_config k = {.variant = variant,
+                        .tile = tile,
+                        .loader = choose_loader(s, tile),
+                        .source_layouts = {s->sources[CS_CACHE], s->sources[CS_X]},
+                        .carry_layout = s->carry,
+                        .residual = choose_port(&s->p->residual, s->residual, tile),
+                        .y = choose_port(&s->p->y, s->y, tile),
+                        .cycles = INFINITY};
+  /* The thin tile adds in another order than the rest. So that a layer's bits never depend on its input's
+   * size, the number of output channels alone decides for or against it. */
+  const bool suits = (tile.channels == CS_THIN_CHANNELS) == (s->p->out_channels <= CS_THIN_CHANNELS);
+  if (suits && (!tile.pairs || can_pair(s, k.loader)) && place_pipelines(s->device, &k))
+    cs_schedule_hopper(s->device, s->p, frames, &k);
+  return k;
 }
 
 /* ---- The choice ---- */
 
-/* Pairs are combined box by box, and their patches no longer hold the frames that cache_out needs. */
-static bool can_pair(const cs_hopper_params *k) {
-  const cs_layout layout = k->source_layouts[CS_X];
-  return k->loader == CS_LOAD_BOXES && k->source_layouts[CS_CACHE] == layout &&
-         (!k->conv.cache_out.data || k->carry_layout == layout);
-}
-
-static void plan_launch(const cs_device *device, int index, int first_frame, int frames,
-                        cs_launch_plan *plan) {
-  const tile_row *v = &variants[index];
-  const cs_tile tile = cs_make_tile(v->channels, v->rows, v->columns, v->pairs);
-  cs_hopper_params *k = &plan->params;
-  plan->variant = index;
-  plan->tile = tile;
-  k->loader = choose_loader(k->source_layouts, tile);
-  choose_port(&k->conv, &k->conv.y, tile, &k->y);
-  choose_port(&k->conv, &k->conv.residual, tile, &k->residual);
-  /* A thin tile sums in another order, so only the layer itself may decide for or against it. */
-  const bool suits = (tile.channels == CS_THIN_CHANNELS) == (k->conv.out_channels <= CS_THIN_CHANNELS);
-  const bool serves = suits && (!tile.pairs || can_pair(k)) && place_rings(device, tile, k);
-  plan->cycles = serves ? schedule(device, tile, first_frame, frames, k) : INFINITY;
-}
-
-static bool has_planar_tensor(const cs_hopper_params *k) {
-  const cs_conv3d *p = &k->conv;
-  return k->source_layouts[CS_CACHE] == CS_PLANAR || k->source_layouts[CS_X] == CS_PLANAR ||
-         cs_whole_layout_of(&p->y, p->out_channels, p->size) == CS_PLANAR ||
-         cs_whole_layout_of(&p->residual, p->out_channels, p->size) == CS_PLANAR;
-}
-
-/* `plan` arrives with what does not depend on the tile. */
-static void choose_launch(const cs_device *device, bool pairs, int forced, int first_frame, int frames,
-                          cs_launch_plan *plan) {
-  const bool is_forced = forced >= 0 && variants[forced].pairs == pairs;
-  int best = is_forced ? forced : pairs ? CS_COUNT(variants) - 1 : 0;
-  double least = INFINITY;
-  for (int i = 0; i < CS_COUNT(variants) && !is_forced; i++) {
-    if (variants[i].pairs != pairs)
+static cs_hopper_config choose(const step *s, bool pairs, int forced, cs_range frames) {
+  if (forced >= 0 && variants[forced].pairs == pairs)
+    return configure(s, forced, frames);
+  /* However well a tile fits the frame, that never makes up for losing TMA on a planar tensor. */
+  const bool has_planar = has_source_in(s, CS_PLANAR) || s->y == CS_PLANAR || s->residual == CS_PLANAR;
+  cs_hopper_config best = {.cycles = INFINITY};
+  for (int i = 0; i < CS_COUNT(variants); i++) {
+    if (variants[i].pairs != pairs || (has_planar && !cs_takes_planar(tile_of(i))))
       continue;
-    plan_launch(device, i, first_frame, frames, plan);
-    /* However well a tile fits the frame, that never makes up for losing the copy engine. */
-    if (plan->cycles < least && (cs_takes_planar(plan->tile) || !has_planar_tensor(&plan->params))) {
-      least = plan->cycles;
-      best = i;
-    }
+    const cs_hopper_config k = configure(s, i, frames);
+    if (k.cycles < best.cycles)
+      best = k;
   }
-  plan_launch(device, best, first_frame, frames, plan);
+  return best;
 }
 
 const char *cs_plan_hopper(const cs_device *device, const cs_conv3d *p, int variant, cs_hopper_plan *plan) {
   enum { LAUNCH_CYCLES = 8000 };
-  cs_launch_plan *direct = &plan->launches[0];
-  cs_hopper_params *k = &direct->params;
-  *k = (cs_hopper_params){.conv = *p, .carry_layout = cs_carry_layout(p)};
-  k->source_layouts[CS_X] = cs_layout_of(&p->sources[CS_X], p->in_channels, p->size);
-  k->source_layouts[CS_CACHE] =
-      p->cached_frames ? cs_layout_of(&p->sources[CS_CACHE], p->in_channels, cs_source_size(p, CS_CACHE))
-                       : k->source_layouts[CS_X];
-  const int frames = (int)p->size.frame;
-  plan->launch_count = 1;
-  choose_launch(device, false, variant, 0, frames, direct);
+  const step s = survey(device, p);
+  const int frames = (int)p->size.frame, leading = p->absent_frames;
+  *plan = (cs_hopper_plan){1, {choose(&s, false, variant, (cs_range){0, frames})}};
+  const double direct_cycles = plan->launches[0].cycles;
 
-  /* Frames that see an absent one stay direct: they have fewer passes already. */
-  const int leading = p->absent_frames, paired = frames - leading;
   const bool wants_pairs = variant >= 0 && variants[variant].pairs;
-  if (p->math == CONVSTEP_MATH_FAST && paired >= 2 && (variant < 0 || wants_pairs)) {
-    cs_launch_plan pairs = *direct, lead = *direct;
-    choose_launch(device, true, variant, leading, paired, &pairs);
-    if (leading > 0)
-      choose_launch(device, false, variant, 0, leading, &lead);
-    const double cycles = pairs.cycles + (leading > 0 ? lead.cycles + LAUNCH_CYCLES : 0);
-    if (cycles < (wants_pairs ? INFINITY : 0.95 * direct->cycles)) {
-      *plan = (cs_hopper_plan){leading > 0 ? 2 : 1, {pairs, lead}};
+  if (p->math == CONVSTEP_MATH_FAST && p->weight.taps.frames == CS_MAX_TIME_TAPS && frames - leading >= 2 &&
+      (variant < 0 || wants_pairs)) {
+    cs_hopper_plan paired = {leading > 0 ? 2 : 1, {choose(&s, true, variant, (cs_range){leading, frames})}};
+    double cycles = paired.launches[0].cycles;
+    if (leading > 0) {
+      paired.launches[1] = choose(&s, false, variant, (cs_range){0, leading});
+      cycles += paired.launches[1].cycles + LAUNCH_CYCLES;
+    }
+    if (cycles < (wants_pairs ? INFINITY : 0.95 * direct_cycles)) {
+      *plan = paired;
       return NULL;
     }
   }
   if (wants_pairs)
-    return "pairs need fast math, bf16, two frames with full history, and tensors of one aligned layout";
-  if (!isinf(direct->cycles))
+    return "frame pairs need fast math, bf16, two frames with full history, and tensors of one aligned "
+           "layout";
+  if (!isinf(direct_cycles))
     return NULL;
   return variant < 0 ? "y has more than 2^30 tiles" : "that tile does not suit this layer";
 }

@@ -1,25 +1,24 @@
-/* The choice of tile, schedule and shared memory for one launch of the Hopper kernel. */
+/* The Hopper kernel's planner. It is pure, and reads only the numbers in a cs_device: it needs no GPU. */
 #ifndef CS_HOPPER_PLAN_H
 #define CS_HOPPER_PLAN_H
 
-#include "params.h"
+#include "config.h"
 
-typedef struct cs_launch_plan {
-  cs_hopper_params params; /* all but the tensor maps and the workspace */
-  double cycles;           /* the cost model's estimate; infinite if the tile cannot serve */
-  int variant;
-  cs_tile tile;
-} cs_launch_plan;
-
-/* Fast math makes pairs of frames in one launch, and the frames left in front of them in a direct one. */
+/* Frame pairs cannot start where the history is absent, so such frames get a direct launch of their own. */
 typedef struct cs_hopper_plan {
   int launch_count;
-  cs_launch_plan launches[2];
+  cs_hopper_config launches[2];
 } cs_hopper_plan;
 
 const char *cs_hopper_variant_name(int index);
 
 /* Returns a reason to decline, or null. A negative `variant` leaves the choice to the cost model. */
 const char *cs_plan_hopper(const cs_device *device, const cs_conv3d *p, int variant, cs_hopper_plan *plan);
+
+/* Fills in the config's schedule and its cycles, for the output frames [frames.begin, frames.end). */
+void cs_schedule_hopper(const cs_device *device, const cs_conv3d *p, cs_range frames, cs_hopper_config *k);
+
+/* The cost model: one SM's cycles for one tile, as the mean over the tiles of those frames. */
+double cs_hopper_tile_cycles(const cs_conv3d *p, cs_range frames, const cs_hopper_config *k);
 
 #endif

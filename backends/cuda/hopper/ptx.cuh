@@ -1,4 +1,4 @@
-// Hopper's barriers, copy engine and register reallocation, under readable names.
+// Hopper's mbarriers, TMA (the tensor memory accelerator) and setmaxnreg, under readable names.
 #pragma once
 
 #include <cuda.h>
@@ -7,6 +7,7 @@
 
 namespace convstep {
 
+// An mbarrier in shared memory. A phase ends when all arrivals, and all bytes that were expected, are in.
 struct Barrier {
   uint32_t address;
 
@@ -21,6 +22,7 @@ struct Barrier {
                  : "memory");
   }
 
+  // At the same barrier of the cluster's block `rank`.
   CS_DEVICE void arrive_in_block_if(bool condition, int rank) const {
     asm volatile("{\n\t.reg .pred p;\n\t.reg .b32 remote;\n\tsetp.ne.b32 p, %1, 0;\n\t"
                  "@p mapa.shared::cluster.u32 remote, %0, %2;\n\t"
@@ -34,6 +36,12 @@ struct Barrier {
                  : "memory");
   }
 
+  // Keeps the phase open until this thread's cp.async copies have landed. It does not count as an arrival.
+  CS_DEVICE void await_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
+
+  // Until the phase of that parity has ended.
   CS_DEVICE void wait(uint32_t parity) const {
     asm volatile("{\n\t.reg .pred done;\n"
                  "again:\n\t"
@@ -44,10 +52,11 @@ struct Barrier {
   }
 };
 
-// Makes this thread's writes to shared memory visible to the copy engine and the tensor cores.
+// Makes this thread's writes to shared memory visible to TMA and to wgmma.
 CS_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Orders nothing but the barriers' initialisation, which spares it a wait for all of memory.
+// A cluster-wide barrier that orders only the mbarriers' initialisation. The usual one waits for all of
+// memory.
 CS_DEVICE void sync_cluster() {
   asm volatile("fence.mbarrier_init.release.cluster;\n\t"
                "barrier.cluster.arrive.relaxed;\n\t"
@@ -55,7 +64,9 @@ CS_DEVICE void sync_cluster() {
                    : "memory");
 }
 
-CS_DEVICE void prefetch_map(const CUtensorMap &map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+CS_DEVICE void prefetch_tensor_map(const CUtensorMap &map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
 
 template <int Count> CS_DEVICE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
@@ -65,8 +76,8 @@ template <int Count> CS_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
 }
 
-// A box's corner in a tensor map, innermost dimension first. What lies outside reads as zero, and is not
-// written.
+// Where a TMA transfer starts in its tensor map, innermost dimension first. What lies outside reads as zero,
+// and is not written.
 struct Corner {
   int at[5];
 };
@@ -74,7 +85,7 @@ struct Corner {
 #define CS_MAP_AND_CORNER                                                                                    \
   "l"(&map), "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]), "r"(corner.at[4])
 
-CS_DEVICE void load_box(uint32_t to, const CUtensorMap &map, const Corner &corner, Barrier done) {
+CS_DEVICE void tma_load(uint32_t to, const CUtensorMap &map, const Corner &corner, Barrier done) {
   asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
                "[%6], [%0, {%1,%2,%3,%4,%5}], [%7];" ::CS_MAP_AND_CORNER,
                "r"(to), "r"(done.address)
@@ -82,7 +93,7 @@ CS_DEVICE void load_box(uint32_t to, const CUtensorMap &map, const Corner &corne
 }
 
 // To the same address and barrier in both blocks of a cluster.
-CS_DEVICE void load_box_for_both(uint32_t to, const CUtensorMap &map, const Corner &corner, Barrier done) {
+CS_DEVICE void tma_load_multicast(uint32_t to, const CUtensorMap &map, const Corner &corner, Barrier done) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
       "[%6], [%0, {%1,%2,%3,%4,%5}], [%7], %8;" ::CS_MAP_AND_CORNER,
@@ -90,11 +101,12 @@ CS_DEVICE void load_box_for_both(uint32_t to, const CUtensorMap &map, const Corn
       : "memory");
 }
 
-CS_DEVICE void prefetch_box(const CUtensorMap &map, const Corner &corner) {
+// To L2.
+CS_DEVICE void tma_prefetch(const CUtensorMap &map, const Corner &corner) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1,%2,%3,%4,%5}];" ::CS_MAP_AND_CORNER);
 }
 
-CS_DEVICE void store_box(uint32_t from, const CUtensorMap &map, const Corner &corner) {
+CS_DEVICE void tma_store(uint32_t from, const CUtensorMap &map, const Corner &corner) {
   asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group "
                "[%0, {%1,%2,%3,%4,%5}], [%6];\n\t"
                "cp.async.bulk.commit_group;" ::CS_MAP_AND_CORNER,
@@ -104,22 +116,30 @@ CS_DEVICE void store_box(uint32_t from, const CUtensorMap &map, const Corner &co
 
 #undef CS_MAP_AND_CORNER
 
-// Until all but the latest `Pending` of this thread's stores have left shared memory.
-template <int Pending> CS_DEVICE void wait_for_stores() {
+// Until all but the latest `Pending` of this thread's TMA stores have left shared memory.
+template <int Pending> CS_DEVICE void wait_for_tma_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
 
-template <bool Transposed> CS_DEVICE void store_matrices(uint32_t address, const Vec128 &q) {
+// stmatrix, the inverse of load_matrices().
+template <bool Transposed> CS_DEVICE void store_matrices(uint32_t address, const Vec128 &vec) {
   if constexpr (Transposed)
     asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address),
-                 "r"(q.word[0]), "r"(q.word[1]), "r"(q.word[2]), "r"(q.word[3])
+                 "r"(vec.word[0]), "r"(vec.word[1]), "r"(vec.word[2]), "r"(vec.word[3])
                  : "memory");
   else
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address),
-                 "r"(q.word[0]), "r"(q.word[1]), "r"(q.word[2]), "r"(q.word[3])
+                 "r"(vec.word[0]), "r"(vec.word[1]), "r"(vec.word[2]), "r"(vec.word[3])
                  : "memory");
 }
 
+// The same for one matrix, whose rows' addresses come from lanes 0 to 7.
+CS_DEVICE void store_matrix_transposed(uint32_t address, uint32_t word) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x1.trans.shared.b16 [%0], {%1};" ::"r"(address), "r"(word)
+               : "memory");
+}
+
+// A flag in global memory, with release and acquire semantics.
 CS_DEVICE void raise_flag(unsigned *flag) {
   asm volatile("st.release.gpu.global.u32 [%0], 1;" ::"l"(flag) : "memory");
 }

@@ -1,104 +1,87 @@
-// What the warps of the portable conv3d kernel agree on: a block's tile, its steps and its shared memory.
+// What the warps of the portable conv3d kernel agree on: a block's tile, its K-steps and its shared memory.
 #pragma once
 
-#include "../patch.cuh"
+#include "../halo_tile.cuh"
+#include "params.h"
 
 namespace convstep::mma {
 
-constexpr int kSide = CS_MMA_TILE_SIDE, kPhases = 3;
-constexpr int kMathWarps = 4, kLoadingWarps = 2, kThreads = (kMathWarps + kLoadingWarps) * kWarp;
+constexpr int kSide = CS_MMA_TILE_SIDE;
+constexpr int kPhases = CS_FILTER_SIDE; // of a K-step: one for each column of the filter
+constexpr int kConsumerWarps = 4, kProducerWarps = 2, kThreads = (kConsumerWarps + kProducerWarps) * kWarp;
 
-// Each row is swizzled on its own, so that rows differ by constants.
-struct Patch {
-  static constexpr int kRows = kSide + 2, kColumns = kSide + 2;
-  static constexpr int kBytes = (kRows * kColumns * CS_CHUNK_BYTES + 511) / 512 * 512;
+// Like the general halo tile, but each row is swizzled on its own, so that rows lie a constant apart.
+struct HaloTile {
+  static constexpr int kRows = kSide + CS_HALO, kColumns = kSide + CS_HALO;
+  static constexpr int kChannels = CS_K_BLOCK, kRowsInFlight = 4;
+  static constexpr bool kPlanar = false, kStoresPlanar = true;
+  static constexpr int kBytes = (kRows * kColumns * CS_K_BLOCK_BYTES + 511) / 512 * 512;
   uint32_t base;
 
-  CS_DEVICE uint32_t address(int row, int column, int group) const {
-    return base + row * kColumns * CS_CHUNK_BYTES +
-           swizzled<CS_CHUNK_BYTES>(column * CS_CHUNK_BYTES + group * 16);
+  CS_DEVICE uint32_t address(int row, int column, int channel) const {
+    return base + row * kColumns * CS_K_BLOCK_BYTES +
+           swizzled<CS_K_BLOCK_BYTES>(column * CS_K_BLOCK_BYTES + channel * 2);
   }
 };
 
-// Two patches, then a slot of weights for each phase.
+// Two halo tiles, then one column of the filter for each phase.
 template <int Channels> struct Shared {
-  static constexpr int kBytes = 2 * Patch::kBytes + kPhases * 3 * Channels * CS_CHUNK_BYTES;
+  static constexpr int kTapBytes = Channels * CS_K_BLOCK_BYTES;
+  static constexpr int kBytes = 2 * HaloTile::kBytes + CS_MAX_SPATIAL_TAPS * kTapBytes;
   uint32_t base;
 
-  CS_DEVICE Patch patch(int buffer) const { return {base + buffer * Patch::kBytes}; }
+  CS_DEVICE HaloTile halo_tile(int stage) const { return {base + stage * HaloTile::kBytes}; }
 
-  CS_DEVICE uint32_t weights(int phase, int row_tap, int channel, int group) const {
-    return base + 2 * Patch::kBytes + (3 * phase + row_tap) * Channels * CS_CHUNK_BYTES +
-           swizzled<CS_CHUNK_BYTES>(channel * CS_CHUNK_BYTES + group * 16);
+  CS_DEVICE uint32_t weights(int phase, int row_tap, int out_channel, int in_channel) const {
+    return base + 2 * HaloTile::kBytes + (CS_FILTER_SIDE * phase + row_tap) * kTapBytes +
+           swizzled<CS_K_BLOCK_BYTES>(out_channel * CS_K_BLOCK_BYTES + in_channel * 2);
   }
 };
 
+// Blocks that read the same pixels are neighbours in the grid. Each call reads the block's index anew, so
+// that no origin holds registers through the main loop.
 CS_DEVICE Origin locate(const cs_mma_params &params) {
-  unsigned rest = blockIdx.x;
+  unsigned rest;
+  asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(rest));
   const auto take = [&](unsigned count) {
     const int digit = rest % count;
     rest /= count;
     return digit;
   };
   Origin origin;
-  origin.channel = take(params.channel_tiles) * params.tile_channels;
+  origin.channel = take(params.plan.channel_tiles.value) * params.plan.tile_channels;
   origin.frame = take(params.conv.size.frame);
-  origin.column = take(params.column_tiles) * kSide;
-  origin.row = take(params.row_tiles) * kSide;
+  origin.column = take(params.plan.column_tiles) * kSide;
+  origin.row = take(params.plan.row_tiles) * kSide;
   origin.batch = rest;
   return origin;
 }
 
-// Time taps run fastest, because the blocks of the next two frames are at the same chunk.
-struct Step {
-  int first_tap, tap, chunk = 0, buffer = 0;
+// One K-block of one time tap. Time taps run fastest: the blocks of the next two output frames are then at
+// the same K-block, and find it in L2.
+struct KStep {
+  int first_time_tap, time_tap, k_block = 0, stage = 0;
 
-  CS_DEVICE Step(const cs_conv3d &p, const Origin &origin)
-      : first_tap(max(p.absent_frames - origin.frame, 0)), tap(first_tap) {}
+  CS_DEVICE KStep(const cs_conv3d &p, const Origin &origin)
+      : first_time_tap(cs_first_time_tap(&p, origin.frame)), time_tap(first_time_tap) {}
 
-  CS_DEVICE Step next() const {
-    Step step = *this;
-    step.chunk += tap == 2;
-    step.tap = tap == 2 ? first_tap : tap + 1;
-    step.buffer ^= 1;
+  CS_DEVICE KStep next(const cs_conv3d &p) const {
+    const bool wraps = time_tap == p.history_frames;
+    KStep step = *this;
+    step.k_block += wraps;
+    step.time_tap = wraps ? first_time_tap : time_tap + 1;
+    step.stage ^= 1;
     return step;
   }
 
-  // From the chunk's first on. Past the last step there are none.
+  // The input channels from this K-block's first on. Past the last K-step there are none.
   CS_DEVICE int channels(const cs_conv3d &p) const {
-    return static_cast<int>(p.in_channels) - chunk * CS_CHUNK;
+    return static_cast<int>(p.in_channels) - k_block * CS_K_BLOCK;
   }
 };
 
-// All warps meet before each phase, and after the last. Each role comes from its own code, which bar.sync and
-// __syncthreads() forbid.
-CS_DEVICE void meet() { asm volatile("barrier.sync 1, %0;" ::"n"(kThreads) : "memory"); }
-
-// As save_patch(), and quicker to a planar tensor.
-template <int Warps>
-CS_DEVICE void save(const cs_conv3d &p, const cs_volume &out, cs_layout layout, int channels, Patch from,
-                    const Origin &to, bool zeros, int warp) {
-  const int lane = lane_index();
-  if (layout != CS_PLANAR || zeros)
-    return save_patch<Warps * kWarp>(p, out, layout, channels, from, to, zeros, warp * kWarp + lane);
-  // Of two rows' pixels, the one whose address a lane gives so that, once the four matrices are transposed,
-  // each lane holds a channel of eight successive ones.
-  const int pixel = lane % 8 / 2 * 8 + lane / 8 * 2 + lane % 2;
-  const int column = to.column + lane % 2 * 8, row = to.row + lane / 2 % 2;
-#pragma unroll 1
-  for (int group = warp; group < kGroups; group += Warps) {
-    const int channel = to.channel + group * kGroup + lane / 4;
-    const int rows = channel < channels && column < p.size.column ? static_cast<int>(p.size.row) - row : 0;
-    uint16_t *first = cs_at(&out, to.batch, channel, to.frame, row, column);
-    Vec128 runs[kSide / 2];
-    CS_UNROLL
-    for (int top = 0; top < kSide; top += 2)
-      runs[top / 2] = load_matrices<true>(from.address(1 + top + pixel / kSide, 1 + pixel % kSide, group));
-    CS_UNROLL
-    for (int top = 0; top < kSide; top += 2, advance(first, 2 * out.row))
-      if (top < rows)
-        *reinterpret_cast<Vec128 *>(first) = runs[top / 2];
-  }
-}
+// All warps meet before each phase, and after the last. Producers and consumers arrive from different
+// instructions, which barrier.sync allows and __syncthreads() does not.
+CS_DEVICE void sync_block() { asm volatile("barrier.sync 1, %0;" ::"n"(kThreads) : "memory"); }
 
 } // namespace convstep::mma

@@ -1,52 +1,57 @@
 // The portable conv3d kernel, on mma.sync and cp.async.
 //
-// A block makes 16 x 16 pixels of one frame, and each of four math warps four rows of them. A step is one
-// chunk and time tap, in three phases, one for each column tap. Within a phase, a row of pixels is loaded
-// into registers once and serves all three row taps. Two more warps do all the loading, since every other
-// instruction in a math warp delays its products.
+// A block makes 16 x 16 pixels of one frame, and each of its four consumer warps four rows of them. A K-step
+// has three phases, one for each column of the filter. Within a phase, a row of pixels is loaded into
+// registers once and serves all three rows of the filter. Two producer warps do all the loading, since every
+// other instruction in a consumer delays its MMAs.
 #include "../launch.cuh"
-#include "loaders.cuh"
 #include "mma.cuh"
+#include "producer.cuh"
 
 namespace convstep::mma {
 namespace {
 
-template <class Type, int Channels> class MathWarp {
+template <class Type, int Channels> class Consumer {
 public:
-  CS_DEVICE MathWarp(const cs_mma_params &params, Shared<Channels> shared, int warp)
+  CS_DEVICE Consumer(const cs_mma_params &params, Shared<Channels> shared, int warp)
       : params(params), p(params.conv), shared(shared), warp(warp) {}
 
   CS_DEVICE void run() {
-    const Origin origin = locate(params);
-    start_from_bias(origin);
-    for (Step step(p, origin); step.channels(p) > 0; step = step.next()) {
+    start_from_bias(locate(params));
+    // Only the last K-block can be half empty, so a count is all that the loop needs to know of its K-steps.
+    const int passes = p.weight.taps.frames - cs_first_time_tap(&p, locate(params).frame);
+    const int k_blocks = (static_cast<int>(p.in_channels) + CS_K_BLOCK - 1) / CS_K_BLOCK;
+    const int half_empty = (p.in_channels - 1) % CS_K_BLOCK < CS_K_BLOCK / 2 ? passes : 0;
+    for (int left = k_blocks * passes, stage = 0; left > 0; left--, stage ^= 1) {
       CS_UNROLL
       for (int phase = 0; phase < kPhases; phase++) {
         const int fresh = fresh_lane_index();
-        uint32_t pixels = shared.patch(step.buffer).address(warp * kRows, phase + fresh % 16, fresh / 16);
-        uint32_t weights = shared.weights(phase, 0, fresh / 16 * 8 + fresh % 8, fresh / 8 % 2);
-        meet();
+        uint32_t pixels =
+            shared.halo_tile(stage).address(warp * kRows, phase + fresh % 16, fresh / 16 * kVecElements);
+        uint32_t weights = shared.weights(phase, 0, fresh / 16 * 8 + fresh % 8, fresh / 8 % 2 * kVecElements);
+        sync_block();
         multiply(pixels, weights);
-        // The swizzle is an exclusive or, so one address bit tells the halves of a chunk apart.
-        if (step.channels(p) > CS_CHUNK / 2)
+        // The swizzle is an exclusive or, so one address bit tells the halves of a K-block apart.
+        if (left > half_empty)
           multiply(pixels ^ 32, weights ^ 32);
       }
     }
+    const Origin origin = locate(params);
     if (p.residual.data)
       add_residual(origin);
-    meet();
+    sync_block();
     write_output(origin);
   }
 
 private:
-  static constexpr int kRows = kSide / kMathWarps;
+  static constexpr int kRows = kSide / kConsumerWarps;
 
   const cs_mma_params &params;
   const cs_conv3d &p;
   const Shared<Channels> shared;
   const int warp, lane = lane_index();
   // [row][j][2 * half + e] is channel 8 j + 2 (lane % 4) + e, at column lane / 4 + 8 half.
-  float sums[kRows][Channels / 8][4];
+  float accumulators[kRows][Channels / 8][4];
 
   CS_DEVICE void start_from_bias(const Origin &origin) {
     CS_UNROLL
@@ -57,23 +62,24 @@ private:
                              : 0;
       CS_UNROLL
       for (int row = 0; row < kRows; row++)
-        sums[row][j][e] = sums[row][j][2 + e] = bias;
+        accumulators[row][j][e] = accumulators[row][j][2 + e] = bias;
     }
   }
 
+  // Sixteen input channels through one column of the filter.
   CS_DEVICE void multiply(uint32_t pixels, uint32_t weights) {
-    Vec128 rows[kRows + 2];
+    Vec128 rows[kRows + CS_HALO];
     CS_UNROLL
-    for (int row = 0; row < kRows + 2; row++)
-      rows[row] = load_matrices<false>(pixels + row * Patch::kColumns * CS_CHUNK_BYTES);
+    for (int row = 0; row < kRows + CS_HALO; row++)
+      rows[row] = load_matrices<false>(pixels + row * HaloTile::kColumns * CS_K_BLOCK_BYTES);
     CS_UNROLL
-    for (int i = 0; i < 3 * Channels / 16; i++) {
+    for (int i = 0; i < CS_FILTER_SIDE * Channels / 16; i++) {
       const int row_tap = i / (Channels / 16), j = i % (Channels / 16) * 2;
-      const Vec128 w = load_matrices<false>(weights + (row_tap * Channels + 8 * j) * CS_CHUNK_BYTES);
+      const Vec128 w = load_matrices<false>(weights + (row_tap * Channels + 8 * j) * CS_K_BLOCK_BYTES);
       CS_UNROLL
       for (int row = 0; row < kRows; row++) {
-        multiply_add<Type>(sums[row][j], rows[row + row_tap], w.word[0], w.word[1]);
-        multiply_add<Type>(sums[row][j + 1], rows[row + row_tap], w.word[2], w.word[3]);
+        multiply_add<Type>(accumulators[row][j], rows[row + row_tap], w.word[0], w.word[1]);
+        multiply_add<Type>(accumulators[row][j + 1], rows[row + row_tap], w.word[2], w.word[3]);
       }
     }
   }
@@ -89,26 +95,36 @@ private:
       CS_UNROLL
       for (int k = 0; k < Channels / 4; advance(element, (k++ % 2 ? 7 : 1) * p.residual.channel))
         if (k / 2 * 8 + k % 2 < present)
-          sums[row][k / 2][2 * half + k % 2] += Type::widen(*element);
+          accumulators[row][k / 2][2 * half + k % 2] += Type::widen(*element);
     }
     __syncwarp();
   }
 
-  // Through the patches, which are free by now, and hold a chunk of output channels each.
-  CS_DEVICE void write_output(Origin to) {
+  // By way of the two halo tiles, which are free by now and take 32 output channels each.
+  CS_DEVICE void write_output(const Origin &origin) {
     CS_UNROLL
     for (int i = 0; i < kRows * Channels / 4; i++) {
       const int half = i % 2, row = i / 2 % kRows, j = i / 2 / kRows;
-      const uint32_t group =
-          shared.patch(j / kGroups).address(1 + warp * kRows + row, 1 + 8 * half + lane / 4, j % kGroups);
-      store_shared_word(group + lane % 4 * 4,
-                        Type::round_pair(sums[row][j][2 * half], sums[row][j][2 * half + 1]));
+      const uint32_t vec =
+          shared.halo_tile(j / kVecsPerPixel)
+              .address(warp * kRows + row, 8 * half + lane / 4, j % kVecsPerPixel * kVecElements);
+      store_shared_word(vec + lane % 4 * 4,
+                        Type::round_pair(accumulators[row][j][2 * half], accumulators[row][j][2 * half + 1]));
     }
-    sync_threads<2, kMathWarps * kWarp>();
-    const int end = min(static_cast<int>(p.out_channels), to.channel + Channels);
+    sync_threads<2, kConsumerWarps * kWarp>();
+    const int channels = min(static_cast<int>(p.out_channels) - origin.channel, Channels);
 #pragma unroll 1
-    for (int buffer = 0; to.channel < end; buffer++, to.channel += CS_CHUNK)
-      save<kMathWarps>(p, p.y, params.y_layout, end, shared.patch(buffer), to, false, warp);
+    for (int done = 0; done < channels; done += CS_K_BLOCK) {
+      const Window window = {
+          p.y,
+          cs_at(&p.y, origin.batch, origin.channel + done, origin.frame, origin.row, origin.column),
+          {0, min(static_cast<int>(p.size.row) - origin.row, kSide)},
+          {0, min(static_cast<int>(p.size.column) - origin.column, kSide)},
+          channels - done,
+          false};
+      store_window<kConsumerWarps * kWarp>(shared.halo_tile(done / CS_K_BLOCK), window, params.plan.y_layout,
+                                           warp * kWarp + lane);
+    }
   }
 };
 
@@ -118,19 +134,19 @@ __global__ __launch_bounds__(kThreads, 2) void conv3d_mma(const __grid_constant_
   const Shared<Channels> shared = {shared_address(memory)};
   const int warp = warp_index();
   wait_for_earlier_kernels();
-  if (warp < kMathWarps)
-    MathWarp<Type, Channels>(params, shared, warp).run();
-  else if (params.source_layout == CS_PLANAR)
-    LoadingWarp<Channels, Turner>(params, shared, warp - kMathWarps).run();
-  else if (params.source_layout == CS_CHANNELS_LAST)
-    LoadingWarp<Channels, Copier>(params, shared, warp - kMathWarps).run();
+  if (warp < kConsumerWarps)
+    Consumer<Type, Channels>(params, shared, warp).run();
+  else if (params.plan.source_layout == CS_PLANAR)
+    Producer<Channels, PlanarLoader>(params, shared, warp - kConsumerWarps).run();
+  else if (params.plan.source_layout == CS_CHANNELS_LAST)
+    Producer<Channels, ChannelsLastLoader>(params, shared, warp - kConsumerWarps).run();
   else
-    LoadingWarp<Channels, Gatherer>(params, shared, warp - kMathWarps).run();
+    Producer<Channels, StridedLoader>(params, shared, warp - kConsumerWarps).run();
 }
 
 template <int Channels> cudaError_t launch_tile(const cs_mma_params &p, cs_queue queue) {
   return launch(p.conv.dtype == CONVSTEP_BF16 ? conv3d_mma<Bf16, Channels> : conv3d_mma<F16, Channels>, p,
-                {p.blocks, kThreads, Shared<Channels>::kBytes}, queue);
+                {p.plan.blocks, kThreads, Shared<Channels>::kBytes}, queue);
 }
 
 } // namespace
@@ -138,7 +154,7 @@ template <int Channels> cudaError_t launch_tile(const cs_mma_params &p, cs_queue
 
 cudaError_t cs_launch_mma(const cs_mma_params *p, cs_queue queue) {
 #define CS_LAUNCH(channels)                                                                                  \
-  if (p->tile_channels == (channels))                                                                        \
+  if (p->plan.tile_channels == (channels))                                                                   \
     return convstep::mma::launch_tile<channels>(*p, queue);
   CS_MMA_TILES(CS_LAUNCH)
   return cudaErrorInvalidValue;

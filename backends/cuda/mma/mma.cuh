@@ -1,4 +1,4 @@
-// The warp's matrix instruction.
+// mma.sync, the tensor-core instruction of one warp.
 #pragma once
 
 #include "../element.cuh"

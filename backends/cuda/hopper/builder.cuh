@@ -1,0 +1,146 @@
+// The producer warps that complete each halo tile, hand it to the consumers, and write the carry from it.
+#pragma once
+
+#include <type_traits>
+
+#include "../gather.cuh"
+#include "carry_duty.cuh"
+#include "padding.cuh"
+#include "transpose.cuh"
+
+namespace convstep {
+
+template <class Tile> class Builder {
+public:
+  CS_DEVICE Builder(const Params &p, Shared shared, int warp)
+      : p(p), work(shared), boxes(shared.boxes()), halo_tiles(shared.halo_tiles()), warp(warp) {}
+
+  CS_DEVICE void run() {
+    wait_for_earlier_kernels();
+    if (Tile::uses(p, CS_LOAD_GATHER))
+      gather();
+    else if (Tile::uses(p, CS_LOAD_UNALIGNED))
+      build_from_unaligned_boxes();
+    else
+      build_from_tma();
+  }
+
+private:
+  using HaloTile = typename Tile::HaloTile;
+  static constexpr int kThreads = kBuilderWarps * kWarp, kBarrier = 1;
+
+  const Params &p;
+  WorkQueue work;
+  Pipeline boxes, halo_tiles;
+  const int warp;
+
+  CS_DEVICE int thread_index() const { return warp * kWarp + fresh_lane_index(); }
+  CS_DEVICE HaloTile halo_tile() const { return Tile::halo_tile(halo_tiles.data(), p.config.line_pixels); }
+
+  CS_DEVICE void build_from_tma() {
+    const PlanarTransposer<Tile> transposer(warp);
+    const bool uses_boxes = !Tile::uses(p, CS_LOAD_HALO_TILES);
+    const bool copies_border = cs_copies_border(p.conv.rows) || cs_copies_border(p.conv.columns);
+    for_each_k_step<Tile>(p, work, [&](const Origin &origin, const Pass &pass, int k_block) {
+      const bool planar = is_planar<Tile>(p, cs_stream_frame(&p.conv, origin.frame + pass.frame));
+      if (uses_boxes) {
+        each_box(pass, k_block, [&](auto combines, int half) {
+          if (planar)
+            transposer.template move<decltype(combines)::value>(boxes.data(), halo_tiles.data(), half,
+                                                                pass.other_sign < 0);
+          else
+            copy_box<Tile, decltype(combines)::value>(boxes.data(), halo_tiles.data(), half, warp,
+                                                      pass.other_sign < 0);
+        });
+      } else {
+        boxes.wait_full();
+        boxes.advance();
+      }
+      const bool has_padded = copies_border && pad();
+      if (uses_boxes || has_padded)
+        fence_async_proxy();
+      publish<kThreads>(
+          carries_from_boxes<Tile>(p, planar) ? -1 : carry_frame<Tile>(p, origin, pass, k_block), k_block);
+    });
+  }
+
+  CS_DEVICE void build_from_unaligned_boxes() {
+    const UnalignedTransposer<Tile> transposer(warp);
+    for_each_k_step<Tile>(p, work, [&](const Origin &, const Pass &pass, int k_block) {
+      each_box(pass, k_block, [&](auto combines, int half) {
+        const Origin origin = work.origin();
+        const auto skew = [&](int frame) {
+          return transposer.skew_of(p.conv, origin, cs_stream_frame(&p.conv, origin.frame + frame));
+        };
+        transposer.template move<decltype(combines)::value>(
+            boxes.data(), halo_tiles.data(), half, skew(pass.frame),
+            decltype(combines)::value ? skew(pass.other_frame) : Skew{}, pass.other_sign < 0);
+      });
+      pad();
+      fence_async_proxy();
+      publish<kThreads>(carry_frame<Tile>(p, work.origin(), pass, k_block), k_block);
+    });
+  }
+
+  // With the pixel loader's warp as a third. Each thread loads whole pixels.
+  CS_DEVICE void gather() {
+    constexpr int kGatherers = kGatheringWarps * kWarp;
+    for_each_k_step<Tile>(p, work, [&](const Origin &origin, const Pass &pass, int k_block) {
+      const cs_frame frame = cs_stream_frame(&p.conv, origin.frame + pass.frame);
+      const cs_volume &source = p.conv.sources[frame.source];
+      const uint16_t *first = cs_at(&source, origin.batch, k_block * CS_K_BLOCK, frame.index, 0, 0);
+      const int channels = origin.batch < p.conv.size.batch ? p.conv.in_channels - k_block * CS_K_BLOCK : 0;
+      halo_tiles.wait_empty();
+#pragma unroll 1
+      for (int i = thread_index(); i < HaloTile::kPixels; i += kGatherers) {
+        const int row = i / HaloTile::kColumns, column = i % HaloTile::kColumns;
+        GatheredPixel pixel;
+        pixel.load(find_pixel(p.conv, source, first, origin, row, column), source.channel, channels);
+        pixel.store(halo_tile(), row, column);
+      }
+      __syncwarp();
+      fence_async_proxy();
+      publish<kGatherers>(carry_frame<Tile>(p, origin, pass, k_block), k_block);
+    });
+  }
+
+  // Calls move(combines, half) for each stage of a K-step's boxes, with `combines` a compile-time bool.
+  template <class Move> CS_DEVICE void each_box(const Pass &pass, int k_block, Move move) {
+    halo_tiles.wait_empty();
+#pragma unroll 1
+    for (int half = 0; half < halves_of(p, k_block); half++, boxes.advance()) {
+      boxes.wait_full();
+      if (pass.other_sign)
+        move(std::true_type{}, half);
+      else
+        move(std::false_type{}, half);
+      arrive_together(boxes.empty());
+    }
+  }
+
+  // Returns whether the tile has any padding.
+  CS_DEVICE bool pad() const {
+    if (!touches_border<HaloTile>(p.conv, work.origin()))
+      return false;
+    sync_threads<kBarrier, kThreads>();
+    write_padding<kThreads>(p.conv, halo_tile(), work.origin(), thread_index());
+    return true;
+  }
+
+  // The builders count among the halo tile's readers too, so they can write the carry while it is multiplied.
+  template <int Threads> CS_DEVICE void publish(int carry_frame, int k_block) {
+    arrive_together(halo_tiles.full());
+    if (!Tile::kPairs && carry_frame >= 0) {
+      const Origin origin = work.origin();
+      sync_threads<kBarrier, Threads>();
+      write_carry<Threads>(p.conv, p.config.carry_layout, halo_tile(),
+                           {origin.batch, carry_frame, origin.row, origin.column, k_block * CS_K_BLOCK},
+                           thread_index());
+      sync_threads<kBarrier, Threads>(); // for racecheck, which does not let lane 0 arrive for its whole warp
+    }
+    arrive_together(halo_tiles.empty());
+    halo_tiles.advance();
+  }
+};
+
+} // namespace convstep

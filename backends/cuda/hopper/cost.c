@@ -1,0 +1,61 @@
+/* The Hopper kernel's cost model, in cycles of one SM. Its constants were fitted on an H100. */
+#include <math.h>
+
+#include "plan.h"
+
+static const double SHARED_BYTES_PER_CYCLE = 128;
+static const double WHOLE_SECTORS = 0.7; /* a factor: planar boxes that split no sector come quicker */
+static const double GATHER_ROUND = 1500; /* each gathering thread loads one pixel */
+static const double UNALIGNED_ROW = 250; /* the builders shift and transpose one row of a K-block */
+
+/* A frame pair's two planar boxes are bound by memory. Channel tiles that run together share DRAM's part. */
+static const double PLANAR_PAIR_IN_L2 = 5000, PLANAR_PAIR_IN_DRAM = 2300;
+
+/* How long the producers need for a halo tile, where that can exceed the multiplies. */
+static double loading_cycles(const cs_hopper_config *k, bool combines, double box_cost) {
+  const int rows = k->tile.rows + CS_HALO, pixels = rows * (k->tile.columns + CS_HALO);
+  switch (k->loader) {
+  case CS_LOAD_GATHER: return GATHER_ROUND * (double)cs_ceil_div(pixels, CS_GATHERING_WARPS * 32L);
+  case CS_LOAD_UNALIGNED: return UNALIGNED_ROW * rows * (combines ? 2.4 : 1);
+  default:
+    return combines && cs_transposes(k)
+               ? box_cost * PLANAR_PAIR_IN_L2 + PLANAR_PAIR_IN_DRAM / k->schedule.band.value
+               : 0;
+  }
+}
+
+/* `combines`: the K-step takes the sum or difference of two frames. */
+static double k_step_cycles(const cs_hopper_config *k, bool combines) {
+  const cs_tile tile = k->tile;
+  const int pixels = tile.rows * tile.columns, n = tile.weights_are_a ? 8 * tile.columns : tile.channels;
+  /* A wgmma of 64 x n x 16 takes n / 2 cycles, and reads 64 + n rows of 32 bytes. */
+  const double multiplying = 2.0 * CS_MAX_SPATIAL_TAPS * tile.channels * pixels / 128;
+  const double operand_bytes = multiplying / (n / 2.0) * (64 + n) * 32;
+  const double box_cost =
+      k->loader == CS_LOAD_BOXES && cs_transposes(k) && cs_fetches_sectors(tile) ? WHOLE_SECTORS : 1;
+  /* Two stages of boxes are written and read. */
+  const double box_bytes = box_cost * k->boxes.stage_bytes * (tile.pairs && !combines ? 2.0 : 4.0);
+  const double bytes = operand_bytes + (double)CS_FILTER_SIDE * k->weights.stage_bytes +
+                       (double)cs_halo_tile_pixels(k) * CS_K_BLOCK_BYTES + box_bytes;
+  const double moving = bytes / SHARED_BYTES_PER_CYCLE;
+  /* Shared memory costs power even below its limit, and the card pays for power with its clock. */
+  return fmax(fmax(multiplying, moving) + 0.3 * moving, loading_cycles(k, combines, box_cost));
+}
+
+static double epilogue_cycles(const cs_conv3d *p, const cs_hopper_config *k) {
+  const double outputs = (double)k->tile.channels * k->tile.rows * k->tile.columns;
+  const int by_element = !k->y.uses_tma + (p->residual.data && !k->residual.uses_tma);
+  const bool splits_sectors = k->y.uses_tma && k->y.planar && k->tile.columns % 16;
+  return 500 + outputs * (0.04 + 0.2 * by_element + 0.15 * splits_sectors);
+}
+
+double cs_hopper_tile_cycles(const cs_conv3d *p, cs_range frames, const cs_hopper_config *k) {
+  const int count = frames.end - frames.begin, pairs = k->tile.pairs ? count / 2 : 0;
+  double direct_passes = (count - 2.0 * pairs) * p->weight.taps.frames;
+  for (int frame = frames.begin; frame < cs_min(frames.end, p->absent_frames); frame++)
+    direct_passes -= cs_first_time_tap(p, frame);
+  const double k_blocks = (double)cs_round_up(p->in_channels, CS_BOX_CHANNELS) / CS_K_BLOCK;
+  const double k_block_cycles =
+      direct_passes * k_step_cycles(k, false) + (double)pairs * CS_PAIR_PASSES * k_step_cycles(k, true);
+  return (k_blocks * k_block_cycles + count * epilogue_cycles(p, k)) / k->schedule.frame_tiles.value;
+}

@@ -1,0 +1,122 @@
+// Copying a window of pixels from shared memory to a tensor.
+//
+// The source is a halo tile or anything with the same members: address(row, column, channel) of 16 bytes,
+// which run along W if kPlanar is set and else along the channels; its size; and kRowsInFlight, the loads
+// that a thread has registers for.
+#pragma once
+
+#include "halo_tile.cuh"
+
+namespace convstep {
+
+struct Window {
+  const cs_volume &tensor;
+  uint16_t *first;        // where the window's first element goes
+  cs_range rows, columns; // counted from the halo's corner
+  int channels;           // may be more than the source has
+  bool zeros;             // write zeros, and not the source's pixels
+
+  CS_DEVICE int height() const { return rows.end - rows.begin; }
+  CS_DEVICE int width() const { return columns.end - columns.begin; }
+};
+
+// Source and tensor have the same aligned layout. Each thread walks down the rows with 16 bytes.
+template <int Threads, class Source>
+CS_DEVICE void store_vecs(const Source &from, const Window &to, int thread) {
+  constexpr int kBatch = Source::kRowsInFlight, kVecs = Source::kChannels / kVecElements;
+#pragma unroll 1
+  for (int i = thread; i < (Source::kPlanar ? 4 * Source::kChannels : to.width() * kVecs); i += Threads) {
+    // Eight lanes read at once. Planar lines that are four channels apart share no bank.
+    const int channel = Source::kPlanar ? i / 32 * 8 + i / 4 % 2 * 4 + i / 8 % 4 : i % kVecs * kVecElements;
+    const int column = Source::kPlanar ? i % 4 * kVecElements : i / kVecs;
+    if (channel >= to.channels || column >= to.width())
+      continue;
+    uint16_t *out = to.first + channel * to.tensor.channel + column * to.tensor.column;
+#pragma unroll 1
+    for (int top = to.rows.begin; top < to.rows.end; top += kBatch) {
+      Vec128 vecs[kBatch] = {};
+      CS_UNROLL
+      for (int row = 0; row < kBatch; row++)
+        if (!to.zeros && top + row < to.rows.end)
+          vecs[row] = load_shared(from.address(top + row, to.columns.begin + column, channel));
+      CS_UNROLL
+      for (int row = 0; row < kBatch; row++, advance(out, to.tensor.row))
+        if (top + row < to.rows.end)
+          store_past_caches(out, vecs[row]);
+    }
+  }
+}
+
+// To an aligned planar tensor, from a window of a halo tile that is 8 or 16 columns wide.
+template <int Threads, class Source>
+CS_DEVICE void store_transposed(const Source &from, const Window &to, int thread) {
+  constexpr int kBatch = Source::kRows / 2 - 1, kWidth = 2 * kVecElements;
+  static_assert(Source::kColumns == kWidth + CS_HALO);
+  // ldmatrix takes two rows at once. Each lane names the pixel that leaves every lane, after the
+  // transposition, with one channel of eight successive pixels.
+  const int lane = thread % kWarp, pixel = lane % 8 / 2 * 8 + lane / 8 * 2 + lane % 2;
+  const int column = lane % 2 * kVecElements, row = lane / 2 % 2;
+#pragma unroll 1
+  for (int first = thread / kWarp * kVecElements; first < Source::kChannels;
+       first += Threads / kWarp * kVecElements) {
+    const int channel = first + lane / 4;
+    const int end = channel < to.channels && column < to.width() ? to.rows.end - row : 0;
+    uint16_t *out = to.first + channel * to.tensor.channel + row * to.tensor.row + column;
+#pragma unroll 1
+    for (int top = to.rows.begin; top < to.rows.end; top += 2 * kBatch) {
+      Vec128 vecs[kBatch];
+      CS_UNROLL
+      for (int i = 0; i < kBatch; i++)
+        vecs[i] = load_matrices<true>(from.address(min(top + 2 * i + pixel / kWidth, Source::kRows - 1),
+                                                   to.columns.begin + pixel % kWidth, first));
+      CS_UNROLL
+      for (int i = 0; i < kBatch; i++, advance(out, 2 * to.tensor.row))
+        if (top + 2 * i < end)
+          *reinterpret_cast<Vec128 *>(out) = vecs[i];
+    }
+  }
+}
+
+// To any strides, from a halo tile. Lanes lie along W, and each walks down the rows with eight channels.
+template <int Threads, class Source>
+CS_DEVICE void store_elements(const Source &from, const Window &to, int thread) {
+  constexpr int kWidth = Source::kColumns - CS_HALO, kItems = kWidth * kVecsPerPixel;
+#pragma unroll 1
+  for (int i = thread; i < (to.width() > kWidth ? 2 * kItems : kItems); i += Threads) {
+    const int column = i / kItems * kWidth + i % kWidth, channel = i / kWidth % kVecsPerPixel * kVecElements;
+    const int channels = to.channels - channel;
+    if (column >= to.width() || channels <= 0)
+      continue;
+    uint16_t *out = to.first + channel * to.tensor.channel + column * to.tensor.column;
+    const auto load = [&](int row) {
+      return to.zeros ? Vec128{} : load_shared(from.address(row, to.columns.begin + column, channel));
+    };
+    Vec128 next = load(to.rows.begin);
+#pragma unroll 1
+    for (int row = to.rows.begin; row < to.rows.end; row++, out += to.tensor.row) {
+      const Vec128 vec = next;
+      next = load(min(row + 1, to.rows.end - 1)); // a row ahead, to hide its latency
+      uint16_t *element = out;
+      CS_UNROLL
+      for (int c = 0; c < kVecElements; c++, advance(element, to.tensor.channel))
+        if (c < channels)
+          store_element(element, vec.word[c / 2] >> c % 2 * 16);
+    }
+  }
+}
+
+// `layout` is the tensor's. Only a halo tile's 32 channels can change their layout on the way; for any other
+// source the caller sees to it that the two agree.
+template <int Threads, class Source>
+CS_DEVICE void store_window(const Source &from, const Window &to, cs_layout layout, int thread) {
+  if constexpr (Source::kChannels == CS_K_BLOCK) {
+    if constexpr (Source::kStoresPlanar)
+      if (layout == CS_PLANAR && !to.zeros)
+        return store_transposed<Threads>(from, to, thread);
+    if (layout != CS_CHANNELS_LAST)
+      return store_elements<Threads>(from, to, thread);
+  }
+  store_vecs<Threads>(from, to, thread);
+}
+
+} // namespace convstep
