@@ -213,7 +213,10 @@ def activation(vae, pick):
 
 @edit
 def dropout(vae, pick):
-    pick(vae, lambda each: type(each) is nn.Dropout).train().p = 0.3
+    block = vae.decoder.mid_block.resnets[0]  # as above, since the draws follow the layout
+    if type(getattr(block, "dropout", None)) is not nn.Dropout:
+        raise Inapplicable
+    block.dropout.train().p = 0.3
 
 
 @edit
@@ -326,7 +329,7 @@ def test_an_edit_after_or_before_the_patch(device, name):
     assert applied
 
 
-# A stock module whose method was wrapped misses a later monkeypatch of its class, and a patched one follows it.
+# A stock module whose method was wrapped misses a later monkeypatch of its class. A patched one follows it.
 MONKEYPATCHES = {"monkeypatched_class", "monkeypatched_torch"}
 WRAPPERS = {name for name in EDITS if name.startswith(("wrapped", "diffusers", "accelerate", "casting"))}
 WRAPPERS |= {name for name in EDITS if name.endswith("offload")}
@@ -386,6 +389,16 @@ def test_hooks_see_the_arguments_and_outputs_of_stock():
         seen.append([each for call in calls for each in call])
     for want, got in zip(*seen, strict=True):
         assert got is want is None or (got.stride() == want.stride() and error(got, want) < TOLERANCE)
+
+
+@pytest.mark.parametrize("model", ["Wan", "HunyuanVideo15"])
+def test_every_hooked_convolution_gives_a_contiguous_result(device, model):
+    vae, seen = twins(model, device)[1], []
+    for module in vae.decoder.modules():
+        if type(module).__name__.endswith("CausalConv3d") and convs(module):
+            module.register_forward_hook(lambda module, inputs, y: seen.append(y.is_contiguous()))
+    decode(vae, latents(device, shape=(2 if model == "Wan" else 1, 4, 2, 2, 3)))
+    assert set(seen) == {True}
 
 
 def test_a_changed_layer_warns_once():

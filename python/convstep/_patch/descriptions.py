@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .hooks import hooks_of
 from .operands import AUTOCAST_TYPES, is_ordinary
@@ -72,7 +72,7 @@ class Doubling(NamedTuple):
 class Stage(NamedTuple):
     """A norm, an activation and a convolution."""
 
-    norm: nn.Module
+    norm: Callable[[Tensor], Tensor]
     activation: nn.Module
     fused_norm: PixelNorm | None
     """Set if the two above can be one pass."""
@@ -112,7 +112,7 @@ def conv(
     module: Any,
     kernel: tuple[int, ...],
     *,
-    own_padding: int = 0,
+    own_padding: tuple[int, ...] = (0, 0, 0),
     history: str = "zeros",
     padding: str = "zeros",
 ) -> Conv | None:
@@ -123,7 +123,7 @@ def conv(
     if module._parameters.get("bias", True) is not None and _compute_type(module, "bias") != dtype:
         return None
     settings = (module.stride, module.dilation, module.groups, module.padding, module.padding_mode)
-    if settings != (ones, ones, 1, (own_padding,) * len(kernel), "zeros"):
+    if settings != (ones, ones, 1, own_padding, "zeros"):
         return None
     return Conv(module, dtype, history, padding, ())
 
@@ -140,8 +140,8 @@ def pixel_norm(module: Any) -> PixelNorm | None:
     """Describes the norm that Wan introduced, and that other families copy down to its attributes."""
     if _compute_type(module, "gamma") not in AUTOCAST_TYPES or module.gamma.shape[1:] != (1, 1, 1):
         return None
-    is_unbiased = not isinstance(module.bias, torch.Tensor) and module.bias == 0
-    is_scaled = not isinstance(module.scale, torch.Tensor) and module.scale == module.gamma.shape[0] ** 0.5
+    is_unbiased = not isinstance(module.bias, Tensor) and module.bias == 0
+    is_scaled = not isinstance(module.scale, Tensor) and module.scale == module.gamma.shape[0] ** 0.5
     return PixelNorm(module) if module.channel_first and is_unbiased and is_scaled else None
 
 

@@ -21,11 +21,15 @@ def _runs_channels_last() -> bool:
     return seal is not None and seal.channels_last
 
 
-def _arranged(x: Tensor, padding: str = "zeros") -> Tensor:
-    """Outside a sealed decoder someone may look at a tensor, so there the layout is what stock's would be."""
-    if _runs_channels_last():
-        return x.contiguous(memory_format=torch.channels_last_3d)
-    return x if operands.padding_keeps_layout(x, padding) else x.contiguous()
+def _arranged(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last_3d) if _runs_channels_last() else x
+
+
+def _layout(weight: Tensor) -> torch.memory_format:
+    """Of a convolution's result. Outside a seal it is stock's, since the owner's code may `view` it."""
+    seal = guard.current_seal()
+    last = operands.is_channels_last(weight) if seal is None else seal.channels_last
+    return torch.channels_last_3d if last else torch.contiguous_format
 
 
 # ---- Layers ----
@@ -44,7 +48,7 @@ def convolve(
         # Under autocast a residual may have another type, and stock's sum then has the wider of the two.
         adds = residual is None or residual.dtype == x.dtype
         y, cache_out = causal_conv3d_cache_step(
-            _arranged(x, conv.padding),
+            x.contiguous(memory_format=_layout(weight)),
             None if cache is None else cache.to(x),
             weight,
             bias,

@@ -71,8 +71,3 @@ def is_channels_last(clip: Tensor) -> bool:
     """As PyTorch's convolutions judge it: by the order of the strides, so a slice counts too."""
     _, channel, frame, row, column = clip.stride()
     return channel == 1 and channel < column <= row <= frame and not clip.is_contiguous()
-
-
-def padding_keeps_layout(x: Tensor, mode: str) -> bool:
-    """Whether `F.pad` would. On CUDA, all its modes but the constant one return NCDHW."""
-    return mode == "zeros" or x.is_cpu

@@ -109,7 +109,8 @@ def _convolve(conv: nn.Conv3d, x: Tensor, weight: Tensor, bias: Tensor | None, m
     if min(size) < 1:
         return None
     mode = conv.padding_mode
-    last = operands.is_channels_last(x) and operands.padding_keeps_layout(x, mode)
+    # Stock pads by F.pad in the other modes, which on CUDA returns NCDHW.
+    last = operands.is_channels_last(x) and (mode == "zeros" or x.is_cpu)
     layout = torch.channels_last_3d if last or operands.is_channels_last(weight) else torch.contiguous_format
     y = torch.empty((batch, weight.shape[0], *size), dtype=x.dtype, device=x.device, memory_format=layout)
     padding = (mode if in_rows else "none", mode if in_columns else "none")

@@ -29,7 +29,7 @@ def _conv_forward(conv: Conv, x: Tensor, cache_x: Tensor | None = None) -> Any:
 
 
 def _frame_conv(module: Any) -> Conv | None:
-    return describe.conv(module, (3, 3), own_padding=1)
+    return describe.conv(module, (3, 3), own_padding=(1, 1))
 
 
 def _frame_conv_forward(conv: Conv, input: Tensor) -> Tensor:
