@@ -1,33 +1,58 @@
-/* Where the caller's memory lies. Whether two strided views share an element is hard in general, so
- * this looks for a witness among their first and last elements: it never refuses disjoint slices, and it
- * finds every overlap of dense tensors and of slices along one dimension. */
+/* Where the caller's memory lies. */
 #include <stdlib.h>
 
 #include "check.h"
 
 static bool is_empty(const cs_operand *operand) { return operand->first == operand->end; }
 
-static bool holds(const cs_operand *operand, uintptr_t address) {
-  const convstep_tensor *view = operand->view;
-  if (address < operand->first || address >= operand->end)
-    return false;
-  if (!view)
-    return true;
-  int64_t rest = (int64_t)(address - operand->first) / cs_element_bytes(view->dtype);
-  for (unsigned used = 0; rest > 0;) {
-    int widest = -1;
-    int64_t step = 0;
-    for (int i = 0; i < view->rank; i++)
-      if (!(used >> i & 1) && llabs(cs_stride(view, i)) > step) {
-        widest = i;
-        step = llabs(cs_stride(view, i));
-      }
-    if (widest < 0)
-      return false;
-    rest -= cs_min(rest / step, view->shape[widest] - 1) * step;
-    used |= 1U << widest;
+/* Two views share an element if steps up from the first address of one, and down from the last of the other,
+ * can close the gap between those. That is a knapsack problem. But for slices of one tensor each stride spans
+ * all the smaller ones, which leaves a choice or two for each. */
+enum { MOST_TRIES = 4096 };
+
+typedef struct {
+  int64_t stride, most_steps;
+} step_size;
+
+typedef struct {
+  int count, tries;
+  step_size sizes[2 * CONVSTEP_MAX_RANK + 2]; /* the largest first, and no two alike */
+} search;
+
+static void add_size(search *s, int64_t stride, int64_t most_steps) {
+  if (stride == 0 || most_steps == 0)
+    return;
+  step_size *at = s->sizes, *end = s->sizes + s->count;
+  while (at < end && at->stride > stride)
+    at++;
+  if (at == end || at->stride != stride) {
+    memmove(at + 1, at, (size_t)(end - at) * sizeof *at);
+    *at = (step_size){stride, 0};
+    s->count++;
   }
-  return true;
+  at->most_steps += most_steps;
+}
+
+/* In bytes. A raw buffer is one long element. */
+static void add_sizes(search *s, const cs_operand *operand) {
+  const convstep_tensor *view = operand->view;
+  const int64_t element = view ? cs_element_bytes(view->dtype) : (int64_t)(operand->end - operand->first);
+  add_size(s, 1, element - 1);
+  for (int i = 0; view && i < view->rank; i++)
+    add_size(s, llabs(cs_stride(view, i)) * element, view->shape[i] - 1);
+}
+
+/* With the sizes from `index` on, which together span `reach`. */
+static bool can_close(search *s, int index, int64_t gap, int64_t reach) {
+  if (index == s->count)
+    return gap == 0;
+  const step_size size = s->sizes[index];
+  const int64_t rest = reach - size.stride * size.most_steps;
+  for (int64_t steps = cs_min(gap / size.stride, size.most_steps);
+       steps >= 0 && gap - steps * size.stride <= rest && s->tries++ < MOST_TRIES; steps--)
+    if (can_close(s, index + 1, gap - steps * size.stride, rest))
+      return true;
+  return false;
 }
 
 static bool is_same_view(const convstep_tensor *a, const convstep_tensor *b) {
@@ -40,7 +65,13 @@ static bool is_same_view(const convstep_tensor *a, const convstep_tensor *b) {
 static bool overlap(const cs_operand *a, const cs_operand *b) {
   if (a->end <= b->first || b->end <= a->first || is_empty(a) || is_empty(b))
     return false;
-  return holds(a, b->first) || holds(a, b->end - 1) || holds(b, a->first) || holds(b, a->end - 1);
+  if (a->first == b->first)
+    return true;
+  search s = {0};
+  add_sizes(&s, a);
+  add_sizes(&s, b);
+  return can_close(&s, 0, (int64_t)(b->end - 1 - a->first),
+                   (int64_t)(a->end - a->first + b->end - b->first - 2));
 }
 
 static convstep_status check_apart(const cs_operand *output, const cs_operand *operands, int count) {

@@ -4,6 +4,9 @@
  *  - A function that can fail returns a status, and convstep_last_error() then names the cause.
  *    A refused call has written nothing.
  *  - The caller owns all memory. No pointer is kept past the end of a call's work.
+ *  - An output that shares memory with another argument is refused, and disjoint slices of one buffer are
+ *    fine. Two kinds of overlap may go unseen, with undefined results: that of an output with itself through
+ *    strides other than 0, and that of long views which interleave with unrelated strides.
  *  - A struct that starts with `struct_size` may grow. Zero it, set `struct_size` to its sizeof and
  *    fill in what you need: a zero field is always the default. An older library refuses an input
  *    field that it does not know, unless that is zero, and leaves such an output field as it was.
@@ -75,6 +78,16 @@ typedef struct convstep_tensor {
 /* The row-major view of `data` with the `rank` sizes in `shape`. The call that takes it checks it. */
 CONVSTEP_API convstep_tensor convstep_dense(void *data, convstep_dtype dtype, int32_t rank,
                                             const int64_t *shape);
+
+/* The same with dimension 1 innermost. For a clip that is (B, T, H, W, C) in memory, which is the fastest on
+ * CUDA. `shape` keeps the usual order. */
+CONVSTEP_API convstep_tensor convstep_channels_last(void *data, convstep_dtype dtype, int32_t rank,
+                                                    const int64_t *shape);
+
+/* `count` indices of one dimension from `first` on, such as some frames of a clip. A range that `view` lacks
+ * gives a negative size, which every call refuses. A view that is left out stays so. */
+CONVSTEP_API convstep_tensor convstep_slice(convstep_tensor view, int32_t dimension, int64_t first,
+                                            int64_t count);
 
 /* Rounds `count` host floats to `dtype`, to nearest even, and widens them again. */
 CONVSTEP_API convstep_status convstep_from_float(void *to, convstep_dtype dtype, const float *from,
@@ -201,7 +214,7 @@ typedef struct convstep_conv3d_args {
   convstep_tensor bias;      /* (Cout), x's type or fp32; optional */
   convstep_tensor residual;  /* shaped like y, and may be the very same view; optional */
   convstep_tensor y;         /* (B, Cout, Tc, H, W); the reference backend can also write fp32 */
-  convstep_tensor cache_out; /* (B, Cin, 2, H, W); optional */
+  convstep_tensor cache_out; /* (B, Cin, 2, H, W); optional. It cannot be cache: let two take turns. */
   const convstep_packed_weight *packed_weight;
   convstep_fill history; /* stands in for the frames that cache lacks */
   convstep_fill padding; /* lies outside the H x W frame */
