@@ -11,6 +11,7 @@ typedef struct {
   uint64_t seal;
   cs_weight weight;
   size_t bytes;
+  int device;
 } packed_record;
 
 static const uint64_t SEAL = 0x70657473766e6f63; /* "convstep" */
@@ -22,6 +23,7 @@ enum { X, CACHE, WEIGHT, BIAS, RESIDUAL, Y, CACHE_OUT, PACKED, OPERANDS };
 typedef struct {
   convstep_conv3d_args args;
   cs_operand operands[OPERANDS];
+  int packed_device;
   cs_problem problem;
   cs_choice choice;
 } call;
@@ -54,6 +56,7 @@ static convstep_status read_packed_weight(call *c, cs_weight *weight) {
   if (record.seal != SEAL)
     return cs_fail(CONVSTEP_ERROR_ARGUMENT, "packed_weight was not filled by convstep_conv3d_pack");
   *weight = record.weight;
+  c->packed_device = record.device;
   const cs_taps taps = weight->taps;
   const convstep_tensor unpacked = {
       .dtype = weight->dtype,
@@ -188,6 +191,9 @@ convstep_status convstep_conv3d_plan(const convstep_context *context, const conv
 convstep_status convstep_conv3d_step(const convstep_context *context, const convstep_conv3d_args *args) {
   call c;
   CS_TRY(prepare(context, args, &c));
+  if (c.args.packed_weight && c.packed_device != context->device)
+    return cs_fail(CONVSTEP_ERROR_ARGUMENT, "packed_weight is on CUDA device %d, expected device %d",
+                   c.packed_device, context->device);
   CS_TRY(cs_check_memory(context, c.operands, OPERANDS));
   CS_TRY(cs_claim_buffer(context, "workspace", c.args.workspace, c.args.workspace_bytes,
                          c.choice.plan.workspace_bytes, c.operands, OPERANDS, &c.problem.workspace));
@@ -248,7 +254,16 @@ convstep_status convstep_conv3d_pack(const convstep_context *context, const conv
   CS_TRY(c.kernel->packing->pack(context, c.kernel, &c.record.weight, buffer, c.args.stream));
   c.record.weight.view = (cs_volume){.data = buffer};
   c.record.weight.format = c.kernel->packing;
+  c.record.device = context->device;
   *packed = (convstep_packed_weight){0};
   memcpy(packed, &c.record, sizeof c.record);
   return CONVSTEP_OK;
+}
+
+void cs_move_packed_weight(convstep_packed_weight *packed, void *buffer, int device) {
+  packed_record record;
+  memcpy(&record, packed, sizeof record);
+  record.weight.view.data = buffer;
+  record.device = device;
+  memcpy(packed, &record, sizeof record);
 }

@@ -110,6 +110,9 @@ struct convstep_context {
   void *state; /* the backend's own, from malloc */
 };
 
+/* Points a packed weight at a copy of its bytes, which start at a multiple of CS_ALIGNMENT in both places. */
+void cs_move_packed_weight(convstep_packed_weight *packed, void *buffer, int device);
+
 enum { CS_MESSAGE_BYTES = 512 };
 
 /* Sets this thread's message and returns `status`. */

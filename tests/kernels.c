@@ -65,10 +65,11 @@ bool same_bits(const sample *a, const sample *b) {
   return memcmp(a->carry, b->carry, a->carry_bytes) == 0;
 }
 
-void expect_right(const sample *got, const sample *want, const char *label, const char *kernel_name) {
+cs_verdict expect_right(const sample *got, const sample *want, const char *label, const char *kernel_name) {
   char text[CS_EXPLANATION_BYTES];
   const cs_verdict v = compare(got, want);
   cr_expect(v.ok, "%s on %s:\n%s", label, kernel_name, explain(&v, want, text));
+  return v;
 }
 
 static bool is_rounded_once(const sample *got, const sample *want) {
@@ -84,11 +85,15 @@ static bool is_rounded_once(const sample *got, const sample *want) {
 void check_everywhere(trial t, bool exact, const char *label) {
   const bool fast = t.operation == CONVSTEP_CONV3D && t.args.conv3d.math == CONVSTEP_MATH_FAST;
   sample want = expect_all(&t), first = {0}; /* of the kernel whose variants are being run */
+  /* On the test data the table's gate holds as it stands, unless y has too few values to average over. */
+  const double gate =
+      cs_gate_for(want.layout.y.dtype, want.layout.math)->error * (want.value_count < 4096 ? 2 : 1);
   EACH_KERNEL(k, t.operation) {
     sample got;
     if (!sample_on(k, &t, &want, &got, label))
       continue;
-    expect_right(&got, &want, label, k->name);
+    const double error = expect_right(&got, &want, label, k->name).error;
+    cr_expect(error <= gate, "%s on %s: error %.2e", label, k->name, error);
     cr_expect(!exact || is_rounded_once(&got, &want), "%s on %s: not exact on integers", label, k->name);
     if (k->is_variant && first.values) {
       cr_expect(fast || same_bits(&got, &first), "%s on %s: the tile changes bits", label, k->name);

@@ -27,7 +27,7 @@ bool run_on(const kernel *k, const trial *t, trial *result, const char *label);
 bool sample_on(const kernel *k, const trial *t, const sample *windows, sample *got, const char *label);
 
 /* Fails the test, and says where, unless the verdict is good. */
-void expect_right(const sample *got, const sample *want, const char *label, const char *kernel_name);
+cs_verdict expect_right(const sample *got, const sample *want, const char *label, const char *kernel_name);
 
 /* All of y on every kernel against the reference; a kernel's variants must give its very bits.
  * With `exact` data, each value must be the reference's, rounded once. Frees `t`. */

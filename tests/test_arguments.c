@@ -1,6 +1,7 @@
 /* Bad input gets a status and a message that names it, and nothing is written. */
 #include <string.h>
 
+#include "internal.h"
 #include "kernels.h"
 
 static void expect_refusal(const staged *s, const trial *original, const step_args *args,
@@ -176,6 +177,69 @@ Test(arguments, disjoint_slices_of_one_buffer_are_fine) {
   a->cache_out = slice(a->x, 2, 2, 2);
   a->x = slice(a->x, 2, 1, 1);
   check_everywhere(t, true, "slices");
+}
+
+/* Random views of one small buffer, against marking each of their bytes. */
+Test(arguments, overlap_is_refused_exactly_where_elements_are_shared) {
+  enum { BYTES = 4096 };
+  static _Alignas(4) char buffer[BYTES];
+  convstep_context *context = open_context(CONVSTEP_BACKEND_REFERENCE, NULL, 1);
+  trial t = conv1d_trial(&(conv1d_case){3, 4, 2});
+  int refused = 0;
+  for (uint64_t seed = 0, random = 0; seed < 4000; seed++) {
+    convstep_conv1d_args a = t.args.conv1d;
+    a.x.dtype = seed % 2 ? CONVSTEP_F32 : CONVSTEP_BF16;
+    a.y.dtype = seed % 4 ? a.x.dtype : CONVSTEP_F32;
+    char owners[BYTES] = {0};
+    bool shared = false;
+    for (int owner = 1; owner <= 2; owner++) {
+      convstep_tensor *view = owner == 1 ? &a.x : &a.y;
+      const int size = cs_element_bytes(view->dtype);
+      view->data = buffer + BYTES / 2 + draw(&random, 0, 20) * size;
+      for (int64_t i = 2, span = 0; i >= 0; span += llabs(view->strides[i]) * (view->shape[i] - 1), i--)
+        view->strides[i] = (span + draw(&random, 1, 9)) * (draw(&random, 0, 3) ? 1 : -1);
+      for (int64_t i = 0; i < count_elements(view) * size; i++) {
+        char *mark = owners + ((char *)element_at(view, i / size) - buffer) + i % size;
+        shared = shared || *mark;
+        *mark = 1;
+      }
+    }
+    const bool is_same_view = a.x.data == a.y.data && a.x.dtype == a.y.dtype &&
+                              memcmp(a.x.strides, a.y.strides, sizeof a.x.strides) == 0;
+    const convstep_status status = convstep_conv1d_step(context, &a);
+    cr_assert_eq(status, shared && !is_same_view ? CONVSTEP_ERROR_OVERLAP : CONVSTEP_OK, "seed %d",
+                 (int)seed);
+    refused += shared;
+  }
+  cr_expect(refused > 400 && refused < 3600, "%d refused", refused);
+  trial_free(&t);
+  convstep_context_destroy(context);
+}
+
+Test(arguments, views_are_made_channels_last_and_sliced) {
+  uint16_t clip[2][4][5][6][3];
+  const convstep_tensor whole = convstep_channels_last(clip, CONVSTEP_BF16, 5, (int64_t[]){2, 3, 4, 5, 6});
+  const convstep_tensor frames = convstep_slice(whole, 2, 1, 2);
+  cr_expect_eq(element_at(&whole, 1), &clip[0][0][0][1][0]);
+  cr_expect_eq(frames.data, clip[0][1]);
+  cr_expect_eq(element_at(&frames, count_elements(&frames) - 1), &clip[1][2][4][5][2]);
+  cr_expect_eq(convstep_slice(whole, 2, 3, 2).shape[2], -1);
+  cr_expect_eq(convstep_slice(whole, 2, -1, 1).shape[2], -1);
+  cr_expect_eq(convstep_slice(whole, 5, 0, 1).shape[0], -1);
+  cr_expect_eq(convstep_slice((convstep_tensor){0}, 2, 0, 1).rank, 0);
+}
+
+Test(arguments, a_weight_packed_on_another_device_is_refused) {
+  convstep_context *context = open_context(CONVSTEP_BACKEND_AUTO, NULL, 0);
+  trial t = conv3d_trial(&(conv3d_case){1, 8, 8, 1, 4, 8, .packed = true});
+  staged s;
+  must(stage(context, &t, &s));
+  cs_move_packed_weight(&s.packed, s.packed_buffer, 1);
+  cr_expect_eq(convstep_conv3d_step(context, &s.args.conv3d), CONVSTEP_ERROR_ARGUMENT);
+  cr_expect(strstr(convstep_last_error(), "packed_weight is on CUDA device 1, expected device 0"));
+  unstage(&s);
+  trial_free(&t);
+  convstep_context_destroy(context);
 }
 
 Test(arguments, an_empty_batch_needs_no_memory) {

@@ -53,8 +53,7 @@ Test(fast_math, hard_data) {
     EACH_KERNEL(k, CONVSTEP_CONV3D) {
       if (!sample_on(k, &t, &want, &got, "hard") || !sample_on(k, &t, &want, &again, "hard"))
         continue;
-      const double error = compare(&got, &want).error;
-      expect_right(&got, &want, "hard data", k->name);
+      const double error = expect_right(&got, &want, "hard data", k->name).error;
       cr_expect(error <= cs_gate_for(CONVSTEP_BF16, CONVSTEP_MATH_FAST)->hard_error,
                 "kind %d on %s: error %.2e", kind, k->name, error);
       cr_expect(worst_pixel(&got, &want) <= 2e-2, "kind %d on %s: a pixel stands out", kind, k->name);
@@ -82,7 +81,9 @@ Test(fast_math, is_used_on_the_cpu) {
       if (k->backend != CONVSTEP_BACKEND_CPU)
         continue;
       cr_assert(sample_on(k, &fast, &want, &a, "fast") && sample_on(k, &exact, &want, &b, "exact"));
-      expect_right(&a, &want, "a transformed layer", k->name);
+      const double error = expect_right(&a, &want, "a transformed layer", k->name).error;
+      cr_expect_leq(error, cs_gate_for(CONVSTEP_BF16, CONVSTEP_MATH_FAST)->error, "layer %d on %s", i,
+                    k->name);
       cr_expect_eq(same_bits(&a, &b), strcmp(k->name, "amx") == 0, "layer %d on %s", i, k->name);
       sample_free(&a);
       sample_free(&b);

@@ -65,7 +65,7 @@ const char *cs_explain(const cs_verdict *verdict, const cs_expected *want, char 
     append(text, "the worst is at ");
     append_element(text, y, &want->y);
     if (isfinite(y->want))
-      append(text, " within %.2g", verdict->worst_limit);
+      append(text, " within %.2g", verdict->limit);
     else
       append(text, "; the data gives the reference no finite value either");
   } else if (!(verdict->error <= verdict->gate)) {

@@ -6,11 +6,11 @@
 const cs_gate *cs_gate_for(convstep_dtype dtype, convstep_math math) {
   static const cs_gate gates[][CONVSTEP_F32 + 1] = {
       // clang-format off
-      /*                                       error   hard_error  last_places  transform_slack  usual_slack */
-      [CONVSTEP_MATH_EXACT][CONVSTEP_BF16] = {2e-3,   2e-3,       1,           0,               1},
-      [CONVSTEP_MATH_EXACT][CONVSTEP_F16]  = {2.5e-4, 2.5e-4,     1,           0,               1},
-      [CONVSTEP_MATH_EXACT][CONVSTEP_F32]  = {1e-5,   1e-5,       1,           0,               1},
-      [CONVSTEP_MATH_FAST][CONVSTEP_BF16]  = {5e-3,   1e-2,       2,           0.03,            0.08},
+      /*                                      error   hard_error  last_places  transform_slack */
+      [CONVSTEP_MATH_EXACT][CONVSTEP_BF16] = {2e-3,   0,          1,           0},
+      [CONVSTEP_MATH_EXACT][CONVSTEP_F16]  = {2.5e-4, 0,          1,           0},
+      [CONVSTEP_MATH_EXACT][CONVSTEP_F32]  = {1e-5,   0,          1,           0},
+      [CONVSTEP_MATH_FAST][CONVSTEP_BF16]  = {5e-3,   1e-2,       2,           0.06},
       // clang-format on
   };
   return gates[math][dtype].error ? &gates[math][dtype] : &gates[CONVSTEP_MATH_EXACT][dtype];

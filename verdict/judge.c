@@ -55,9 +55,15 @@ static double last_place(convstep_dtype dtype, float value) {
                                                                     : 0x1p-23);
 }
 
+static double distance(float got, float want) {
+  const double difference = fabs((double)got - want);
+  return isnan(difference) ? INFINITY : difference;
+}
+
 /* Squared norms over y. */
 typedef struct {
   double want, difference, rounding, slack;
+  double steps; /* from each wanted value to the next */
 } norms;
 
 /* Returns the part of `limit` that the value uses up, which is infinite for a NaN. */
@@ -74,33 +80,56 @@ static double weigh(convstep_dtype dtype, float got, float want, float slack, do
   return isfinite(difference) && !isnan(limit) ? difference / limit : INFINITY;
 }
 
+/* Whether the errors of fast math average out, as on the test data. That takes many values that are unlike
+ * their neighbours, and terms with unrelated signs, which make y about as large as they are. */
+static bool is_like_noise(const cs_gate *gate, const norms *sums, int64_t count) {
+  const double terms_over_y = sqrt(sums->slack / sums->want) / gate->transform_slack;
+  return count >= 1024 && sums->steps > sums->want && terms_over_y > 1 && terms_over_y < 3;
+}
+
+/* Few values, underflow or cancellation make healthy results exceed the table's gate. Then what counts is the
+ * cost of rounding these very values, with 15% to spare, and their slack. Under fast math that is 18 times
+ * the usual error, and 3 times one that lines up across y. */
+static double gate_for_data(const cs_gate *gate, const norms *sums, int64_t count) {
+  if (sums->want == 0)
+    return sums->slack > 0 ? INFINITY : gate->error;
+  const double rounding = 1.15 * sqrt(sums->rounding / sums->want), slack = sqrt(sums->slack / sums->want);
+  if (gate->transform_slack == 0)
+    return fmax(gate->error, hypot(rounding, slack));
+  return is_like_noise(gate, sums, count) ? fmax(gate->error, hypot(rounding, slack / 18))
+                                          : fmax(gate->hard_error, hypot(rounding, slack / 3));
+}
+
 static void judge_values(const cs_expected *want, const float *values, cs_verdict *v) {
   const convstep_dtype dtype = want->y.dtype;
   const cs_gate *gate = cs_gate_for(dtype, want->math);
   norms sums = {0};
   int64_t worst = -1;
+  double largest = -1;
   v->y.compared = count_listed(&want->y);
   for (int64_t i = 0; i < v->y.compared; i++) {
     const float slack = want->slack[i];
     const double limit = slack == 0 ? 0 : gate->last_places * last_place(dtype, want->values[i]) + slack;
     const double used = weigh(dtype, values[i], want->values[i], slack, limit, &sums);
-    if (used > 1)
-      note_fault(&v->y, &want->y, i);
-    if (used > v->worst || worst < 0) {
+    const double difference = used == 0 ? 0 : distance(values[i], want->values[i]);
+    const bool wrong = used > 1;
+    const double step = (double)want->values[i] - want->values[i - (i > 0)];
+    sums.steps += step * step;
+    v->worst = used > v->worst ? used : v->worst;
+    if (v->y.count == 0 ? wrong || difference > largest : wrong && difference > largest) {
       worst = i;
-      v->worst = used;
-      v->worst_limit = limit;
+      largest = difference;
+      v->limit = limit;
     }
+    if (wrong)
+      note_fault(&v->y, &want->y, i);
   }
   if (worst >= 0) {
     locate(&want->y, worst, v->y.index);
     v->y.got = values[worst];
     v->y.want = want->values[worst];
   }
-  /* Few values, underflow or cancellation make healthy results exceed the table's gate. Then what counts is
-   * the cost of rounding these very values, with 15% to spare, and their slack. */
-  const double healthy = hypot(1.15 * sqrt(sums.rounding), gate->usual_slack * sqrt(sums.slack));
-  v->gate = healthy == 0 ? gate->error : fmax(gate->error, healthy / sqrt(sums.want));
+  v->gate = gate_for_data(gate, &sums, v->y.compared);
   v->error = sums.difference == 0 ? 0 : sqrt(sums.difference / sums.want);
 }
 

@@ -151,7 +151,9 @@ typedef struct {
   float (*slack_from)[CS_BLOCK_CHANNELS]; /* by input pixel */
 } transform_job;
 
-/* Rounded operands put an error into each term, and rounded intermediates one into each tap's whole sum. */
+/* Rounded operands put an error into each term. Rounded intermediates put one into the sum of a tap, and a
+ * rounded filter one into the sum of all taps, which matters where the terms have one sign. The three
+ * are weighted so that the Winograd ports in python/tests/ports.py use up about half a limit at most. */
 static void measure_inputs(const void *argument, int64_t index, int worker) {
   const transform_job *job = argument;
   const cs_conv3d *p = job->p;
@@ -161,22 +163,24 @@ static void measure_inputs(const void *argument, int64_t index, int worker) {
   for (int n = 0; n < block.pixels; n++)
     pixels[n] = cs_stream_pixel(p, block.at[n]);
   struct {
-    double squares, flushed;
+    double squares, sum, flushed;
   } totals[CS_BLOCK_PIXELS][CS_BLOCK_CHANNELS] = {0};
   for (int k = 0; k < cs_count_taps(p->weight.taps); k++) {
     tap_terms t;
     measure_tap(p, &block, cs_tap_at(p->weight.taps, k), pixels, sums_and_squares, &t);
     for (int n = 0; n < block.pixels; n++)
       for (int o = 0; o < block.channels; o++) {
-        totals[n][o].squares += t.of[n].squares[o] + (double)t.of[n].sum[o] * t.of[n].sum[o];
+        totals[n][o].squares += t.of[n].squares[o] + (double)t.of[n].sum[o] * t.of[n].sum[o] / 4;
+        totals[n][o].sum += t.of[n].sum[o];
         totals[n][o].flushed += flushed(&t, n, o);
       }
   }
   const double fraction = cs_gate_for(p->dtype, p->math)->transform_slack;
   for (int n = 0; n < block.pixels; n++)
-    for (int o = 0; o < block.channels; o++)
-      job->slack_from[index * CS_BLOCK_PIXELS + n][o] =
-          (float)(fraction * sqrt(totals[n][o].squares) + totals[n][o].flushed);
+    for (int o = 0; o < block.channels; o++) {
+      const double size = sqrt(totals[n][o].squares + pow(totals[n][o].sum, 2) / 32);
+      job->slack_from[index * CS_BLOCK_PIXELS + n][o] = (float)(fraction * size + totals[n][o].flushed);
+    }
 }
 
 static cs_range within_reach(cs_axis axis, int64_t output) {

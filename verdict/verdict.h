@@ -22,7 +22,6 @@ typedef struct cs_gate {
   double last_places; /* of y's type, in a value's limit */
   double
       transform_slack; /* as a fraction of the size of the terms near a value; 0 if nothing is transformed */
-  double usual_slack;  /* the part of their slack that the values may use up on average */
 } cs_gate;
 
 const cs_gate *cs_gate_for(convstep_dtype dtype, convstep_math math);
@@ -69,7 +68,8 @@ typedef struct cs_expected {
 typedef struct cs_faults {
   int64_t count, compared;
   int64_t first[CONVSTEP_MAX_RANK], last[CONVSTEP_MAX_RANK]; /* the smallest box that holds them */
-  /* In y, the value that uses most of its limit, wrong or not. In the carry, the first that differs. */
+  /* In y, the wrong value that is furthest off, or else the right one. In the carry, the first that differs.
+   */
   int64_t index[CONVSTEP_MAX_RANK];
   float got, want;
 } cs_faults;
@@ -77,7 +77,8 @@ typedef struct cs_faults {
 typedef struct cs_verdict {
   bool ok, carry_exact;
   double error, gate;
-  double worst, worst_limit; /* the difference at y.index in units of its limit, and that limit */
+  double worst; /* the largest part of its limit that a value uses up */
+  double limit; /* at y.index */
   cs_faults y, carry;
 } cs_verdict;
 

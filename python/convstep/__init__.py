@@ -3,10 +3,11 @@
 from . import vllm
 from ._conv1d import causal_conv1d_decode_step, causal_conv1d_update
 from ._conv3d import PackedWeight, causal_conv3d_cache_step, pack_weight
-from ._cross_check import CrossCheck, KernelResult, cross_check
+from ._cross_check import cross_check
 from ._native import version as __version__
 from ._norm import norm_silu
 from ._patch import PatchReport, patch, unpatch
+from ._verdict import CrossCheck, KernelResult
 
 __all__ = [
     "CrossCheck",

@@ -7,7 +7,18 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from . import _native
-from ._runtime import choose, expect_tensor, forced, is_traced, is_unrounded, place
+from ._no_backward import with_backward_refused, writable
+from ._rehearsal import rehearsal
+from ._runtime import (
+    choose,
+    expect_tensor,
+    expect_writable,
+    forced,
+    is_traced,
+    is_unrounded,
+    launch,
+    needs_gradient,
+)
 
 ACTIVATIONS: dict[object, bool] = {None: False, "silu": True, "swish": True}
 KEEPS_LAYOUT = [torch.Tag.needs_fixed_stride_order]
@@ -27,16 +38,15 @@ def _new_output(x: Tensor) -> Tensor:
 
 
 def _decode(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    context, stream = place(x)
     y, state_out = _new_output(x), torch.empty_like(state)
-    _native.conv1d_decode_step(context, stream, x, state, weight, bias, y, state_out)
+    launch(_native.conv1d_decode_step, x, state, weight, bias, y, state_out)
     return y, state_out
 
 
 _decode_op = torch.library.custom_op(
     "convstep::conv1d_decode_step", _decode, mutates_args=(), tags=KEEPS_LAYOUT
 )
-_decode_op.register_fake(lambda x, state, weight, bias: (torch.empty_like(x), torch.empty_like(state)))
+_decode_op.register_fake(rehearsal(_decode))
 
 
 def causal_conv1d_decode_step(
@@ -67,20 +77,20 @@ def _update(
     ring: Tensor | None,
     slots: Tensor | None,
 ) -> Tensor:
-    context, stream = place(x)
     y = _new_output(x)
     try:
-        _native.conv1d_update(context, stream, x, conv_state, weight, bias, y, silu, slots, ring)
+        launch(_native.conv1d_update, x, conv_state, weight, bias, y, silu, slots, ring)
     except (TypeError, ValueError) as error:
         raise renamed(error, ring_positions="cache_seqlens") from None
-    increment_version(conv_state)  # so that autograd refuses a saved copy that this has overwritten
+    if not forced.get():
+        increment_version(conv_state)  # so that autograd refuses a saved copy that this has overwritten
     return y
 
 
 _update_op = torch.library.custom_op(
     "convstep::conv1d_update", _update, mutates_args=["conv_state"], tags=KEEPS_LAYOUT
 )
-_update_op.register_fake(lambda x, *others: torch.empty_like(x))
+_update_op.register_fake(rehearsal(_update, ring="cache_seqlens", slots="conv_state_indices"))
 
 
 def causal_conv1d_update(
@@ -94,6 +104,8 @@ def causal_conv1d_update(
 ) -> Tensor:
     """Updates a pool of states in place and returns a new `y`, as the causal-conv1d package does.
 
+    It runs with gradients enabled too, and a backward pass through `y` then raises.
+
     Args:
         x: (B, D) or (B, D, T).
         conv_state: (slots, D, L) with any strides. The history is its last W - 1 columns.
@@ -103,7 +115,14 @@ def causal_conv1d_update(
         cache_seqlens: (B) int32. If given, each state is a ring, and this is where the tokens go.
         conv_state_indices: (B) int32, each row's slot. A row whose slot does not exist gets zeros.
     """
-    update = _update_op if is_traced(x, conv_state, weight, bias) else _update
+    indices = cache_seqlens, conv_state_indices
+    if needs_gradient(x, conv_state, weight, bias):
+        with torch.no_grad():
+            y = causal_conv1d_update(x, writable(conv_state), weight, bias, activation, *indices)
+        return with_backward_refused(y, x, conv_state, weight, bias)
+    update = _update_op if is_traced(x, conv_state, weight, bias, *indices) else _update
+    if update is _update_op:
+        expect_writable(conv_state=conv_state)
     if conv_state_indices is not None:
         expect_tensor("conv_state_indices", conv_state_indices, 1, "(B)")
     silu = choose("activation", activation, ACTIVATIONS)

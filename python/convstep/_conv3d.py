@@ -1,22 +1,43 @@
 """The conv3d cache step."""
 
-import weakref
+import hashlib
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, NoReturn, overload
+from typing import Literal, NamedTuple, NoReturn, overload
 
 import torch
 from torch import Tensor
 
 from . import _native
-from ._runtime import choose, empty_clip_like, expect_tensor, is_traced, is_unrounded, place
+from ._rehearsal import rehearsal
+from ._runtime import (
+    choose,
+    empty_clip_like,
+    expect_tensor,
+    forced,
+    is_recorded,
+    is_traced,
+    is_unrounded,
+    launch,
+    place,
+)
 
 HISTORIES: dict[object, int] = {"zeros": 0, "replicate": 1}
 PADDINGS = HISTORIES | {"reflect": 2, "none": 3}
 MATH: dict[object, int] = {"exact": 0, "fast": 1}
 
-# A registered op takes tensors alone, so the library's record of each live buffer is found by its address.
-_records: dict[int, bytes] = {}
+
+class _Format(NamedTuple):
+    """How the library laid a weight out. It holds no address, so it serves any copy of the packed bytes."""
+
+    record: bytes
+    out_channels: int
+    size: int
+
+
+# A registered op takes no objects, so it is given a format's name. Weights of one shape share theirs. A
+# record points into this process's code, so a name that an exported program brings along is not found.
+_formats: dict[str, _Format] = {}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -24,7 +45,7 @@ class PackedWeight:
     """A snapshot of a conv3d weight, laid out for its device's kernels. Made by `pack_weight`."""
 
     _buffer: Tensor
-    _out_channels: int
+    _format: str
     _time_taps: int
 
     def __reduce__(self) -> NoReturn:
@@ -35,6 +56,20 @@ def _bytes_on(device: torch.device, count: int) -> Tensor:
     return torch.empty(count, dtype=torch.uint8, device=device)
 
 
+def _aligned_bytes_on(device: torch.device, count: int) -> Tensor:
+    memory = _bytes_on(device, count + _native.alignment)
+    return memory[-memory.data_ptr() % _native.alignment :][:count]
+
+
+def _packed_bytes(buffer: Tensor, size: int) -> Tensor:
+    """A compiled graph may hand on a copy of the buffer, which on the CPU may be less aligned."""
+    if buffer.shape != (size,) or buffer.dtype != torch.uint8:
+        raise ValueError("weight was packed, and has since been cut or cast: pack it again")
+    if not forced.get() and buffer.data_ptr() % _native.alignment:
+        return _aligned_bytes_on(buffer.device, size).copy_(buffer)
+    return buffer
+
+
 def pack_weight(weight: Tensor, *, math: str = "exact") -> PackedWeight:
     """Packs a (Cout, Cin, 3 or 1, 3, 3) weight once, to save each step that work.
 
@@ -42,15 +77,19 @@ def pack_weight(weight: Tensor, *, math: str = "exact") -> PackedWeight:
     Call it outside compiled code.
     """
     expect_tensor("weight", weight, 5, "(Cout, Cin, 3 or 1, 3, 3)")
+    if is_recorded():
+        raise RuntimeError("pack_weight cannot be traced: pack the weight first, or pass the plain one")
+    if _native.need_dispatcher(weight) and not weight.is_neg():
+        raise TypeError(f"weight is a {type(weight).__name__}, expected an ordinary tensor to pack")
     buffer, record = _native.pack(
         *place(weight, "weight"),
-        weight.detach(),
+        weight.detach().resolve_neg(),
         choose("math", math, MATH),
-        partial(_bytes_on, weight.device),
+        partial(_aligned_bytes_on, weight.device),
     )
-    _records[buffer.data_ptr()] = record
-    weakref.finalize(buffer, _records.pop, buffer.data_ptr())
-    return PackedWeight(buffer, weight.shape[0], weight.shape[2])
+    name = hashlib.sha256(record).hexdigest()[:16]
+    _formats[name] = _Format(record, weight.shape[0], len(buffer))
+    return PackedWeight(buffer, name, weight.shape[2])
 
 
 def _paddings(padding: object) -> tuple[int, int]:
@@ -88,20 +127,23 @@ def _step(
     weight: Tensor,
     bias: Tensor | None,
     residual: Tensor | None,
-    packed_channels: int,
+    packed_format: str | None,
     history: int,
     row_padding: int,
     column_padding: int,
     math: int,
     return_cache: bool,
 ) -> tuple[Tensor, Tensor]:
-    """If `packed_channels` is not 0, `weight` is a packed buffer for that many output channels."""
-    record = _records.get(weight.data_ptr()) if packed_channels else None
-    if packed_channels and not record:
-        raise ValueError("weight was packed, and has since been copied, moved or loaded: pack it again")
-    y, cache_out = _outputs(x, packed_channels or weight.shape[0], row_padding, column_padding, return_cache)
-    _native.conv3d(
-        *place(x),
+    """With a `packed_format`, `weight` is a packed buffer."""
+    record, out_channels = None, weight.shape[0]
+    if packed_format is not None:
+        if packed_format not in _formats:
+            raise ValueError("weight was packed by another process: pack it again")
+        record, out_channels, size = _formats[packed_format]
+        weight = _packed_bytes(weight, size)
+    y, cache_out = _outputs(x, out_channels, row_padding, column_padding, return_cache)
+    launch(
+        _native.conv3d,
         x,
         cache,
         record,
@@ -122,11 +164,7 @@ def _step(
 _op = torch.library.custom_op(
     "convstep::conv3d_cache_step", _step, mutates_args=(), tags=[torch.Tag.needs_fixed_stride_order]
 )
-_op.register_fake(
-    lambda x, cache, weight, bias, residual, packed_channels, history, rows, columns, math, return_cache: (
-        _outputs(x, packed_channels or weight.shape[0], rows, columns, return_cache)
-    )
-)
+_op.register_fake(rehearsal(_step))
 
 
 @overload
@@ -186,10 +224,10 @@ def causal_conv3d_cache_step(
     step = _op if is_traced(x, cache, weight, bias, residual) else _step
     expect_tensor("x", x, 5, "(B, Cin, Tc, H, W)")
     if isinstance(weight, PackedWeight):
-        values, packed_channels, time_taps = weight._buffer, weight._out_channels, weight._time_taps
+        values, packed_format, time_taps = weight._buffer, weight._format, weight._time_taps
     else:
         expect_tensor("weight", weight, 5, "(Cout, Cin, 3 or 1, 3, 3)")
-        values, packed_channels, time_taps = weight, 0, weight.shape[2]
+        values, packed_format, time_taps = weight, None, weight.shape[2]
     return_cache = bool(return_cache and time_taps > 1)
     y, cache_out = step(
         x,
@@ -197,7 +235,7 @@ def causal_conv3d_cache_step(
         values,
         bias,
         residual,
-        packed_channels,
+        packed_format,
         choose("history", history, HISTORIES),
         *_paddings(padding),
         choose("math", math, MATH),
@@ -219,7 +257,7 @@ def conv3d_into(
     """A step that writes no cache, into a `y` of any strides. For the patch, which checks the tensors."""
     options = (HISTORIES[history], PADDINGS[padding[0]], PADDINGS[padding[1]], choose("math", math, MATH))
     if is_traced(x, cache, weight, bias):
-        y.copy_(_op(x, cache, weight, bias, None, 0, *options, False)[0])
+        y.copy_(_op(x, cache, weight, bias, None, None, *options, False)[0])
     else:
         workspace = partial(_bytes_on, x.device)
-        _native.conv3d(*place(x), x, cache, None, weight, bias, None, y, None, *options, workspace)
+        launch(_native.conv3d, x, cache, None, weight, bias, None, y, None, *options, workspace)

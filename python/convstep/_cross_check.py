@@ -1,10 +1,8 @@
-"""Every kernel against the fp32 reference, on the caller's own tensors."""
+"""Every kernel, and the caller's own candidates, against the fp32 reference on the caller's own tensors."""
 
 import inspect
 import itertools
-import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,63 +10,20 @@ from torch import Tensor
 
 from . import _native, vllm
 from ._conv1d import causal_conv1d_decode_step, causal_conv1d_update
-from ._conv3d import PackedWeight, causal_conv3d_cache_step
+from ._conv3d import MATH, PackedWeight, causal_conv3d_cache_step
 from ._norm import norm_silu
-from ._runtime import CPU, CUDA, REFERENCE, Forced, forced, open_context
+from ._runtime import CPU, CUDA, SLACK, VALUES, Forced, choose, forced, open_context
+from ._verdict import CrossCheck, Expected, KernelResult, Outputs
 
-# The library's number for each operation, and the largest error that passes.
-OPERATIONS: dict[Callable[..., Any], tuple[int, float]] = {
-    causal_conv3d_cache_step: (0, 1e-2),
-    causal_conv1d_decode_step: (1, 4e-3),
-    causal_conv1d_update: (1, 4e-3),
-    vllm.causal_conv1d_update: (1, 4e-3),
-    norm_silu: (2, 4e-3),
+CONV3D, CONV1D, NORM_SILU = range(3)
+OPERATIONS: dict[Callable[..., Any], int] = {
+    causal_conv3d_cache_step: CONV3D,
+    causal_conv1d_decode_step: CONV1D,
+    causal_conv1d_update: CONV1D,
+    vllm.causal_conv1d_update: CONV1D,
+    norm_silu: NORM_SILU,
 }
-
-
-@dataclass(frozen=True)
-class KernelResult:
-    backend: str
-    kernel: str
-    skipped: str | None = None
-    """Why the kernel did not run. Then `ok` is true, and the other fields mean nothing."""
-    error: float = math.nan
-    """|got - want| / |want| over y; NaN if either holds a NaN."""
-    worst: float = math.nan
-    """The largest difference of one element."""
-    worst_index: tuple[int, ...] = ()
-    carry_exact: bool = False
-    ok: bool = True
-
-    def __str__(self) -> str:
-        start = f"{self.backend:<8}{self.kernel:<12}"
-        if self.skipped:
-            return f"{start}skipped: {self.skipped}"
-        carry, verdict = "exact" if self.carry_exact else "differs", "ok" if self.ok else "MISS"
-        return f"{start}{self.error:<10.2e}{carry:<9}{verdict:<9}{self.worst:.2e} at {self.worst_index}"
-
-
-@dataclass(frozen=True)
-class CrossCheck:
-    """True if every kernel that ran is within `gate`, with a bit-exact carry."""
-
-    operation: str
-    gate: float
-    results: tuple[KernelResult, ...]
-
-    @property
-    def ok(self) -> bool:
-        return all(result.ok for result in self.results)
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def __repr__(self) -> str:
-        title = (
-            f"{self.operation} against the fp32 reference, gate {self.gate:g}: {'ok' if self.ok else 'MISS'}"
-        )
-        heading = "backend kernel      error     carry    verdict  worst element"
-        return "\n".join([title, heading, *map(str, self.results)])
+HOST = torch.device("cpu")
 
 
 def _copy_to(tensor: Tensor, device: torch.device) -> Tensor:
@@ -82,24 +37,61 @@ def _copy_to(tensor: Tensor, device: torch.device) -> Tensor:
     return memory.as_strided(tensor.shape, tensor.stride(), offset)
 
 
-def _run(
-    op: Callable[..., Any], arguments: dict[str, Any], choice: Forced, device: torch.device
-) -> tuple[Tensor, Tensor | None]:
-    """Returns y and the carry, on the CPU."""
-    copies = {
-        name: _copy_to(each, device) if isinstance(each, Tensor) else each for name, each in arguments.items()
-    }
-    token = forced.set(choice)
-    try:
-        result = op(**copies)
-    finally:
-        forced.reset(token)
-    y, carry = result if isinstance(result, tuple) else (result, copies.get("conv_state"))
-    return y.cpu(), None if carry is None else carry.cpu().contiguous().view(torch.uint8)
+def _bits(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+
+
+class _Call:
+    """One call of an operation, which can be made any number of times on fresh copies of its tensors."""
+
+    def __init__(self, op: Callable[..., Any], positional: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        self.op, self.positional, self.keywords = op, positional, keywords
+        self.arguments = inspect.signature(op).bind(*positional, **keywords).arguments
+        self.tensors = {name: each for name, each in self.arguments.items() if isinstance(each, Tensor)}
+        if isinstance(self.arguments.get("weight"), PackedWeight):
+            raise TypeError("weight is packed for one kernel: pass the plain tensor")
+        for name, tensor in self.tensors.items():
+            _native.check_tensor(name, tensor)
+
+    def make(self, function: Callable[..., Any], device: torch.device) -> tuple[Any, dict[str, Tensor]]:
+        """Returns the function's result, and the copies as it left them."""
+        copies = {id(each): _copy_to(each, device) for each in self.tensors.values()}
+        result = function(
+            *(copies.get(id(each), each) for each in self.positional),
+            **{name: copies.get(id(each), each) for name, each in self.keywords.items()},
+        )
+        return result, {name: copies[id(each)] for name, each in self.tensors.items()}
+
+    def on(self, choice: Forced, device: torch.device) -> Outputs:
+        token = forced.set(choice)
+        try:
+            return _outputs(*self.make(self.op, device))
+        finally:
+            forced.reset(token)
+
+    def changed_input(self, copies: dict[str, Tensor]) -> str | None:
+        written = {"conv_state"}
+        if self.op is vllm.causal_conv1d_update:
+            written |= {"out"} if "out" in copies and copies["out"] is not copies["x"] else {"x", "out"}
+        for name, copy in copies.items():
+            if name not in written and not torch.equal(_bits(copy).cpu(), _bits(self.tensors[name]).cpu()):
+                return name
+        return None
+
+
+def _outputs(result: Any, copies: dict[str, Tensor]) -> Outputs:
+    if isinstance(result, (tuple, list)) and len(result) == 2:
+        return Outputs(*result)
+    return Outputs(result, copies.get("conv_state"))
 
 
 def _kernels(backend: int, device: torch.device, operation: int) -> Iterator[tuple[str, str | None]]:
-    context = open_context(backend, device.index or 0, 0, None)
+    """Each one's name, and why it is unavailable."""
+    try:
+        context = open_context(backend, device.index or 0, 0, None)
+    except RuntimeError as absent:
+        yield "-", str(absent)
+        return
     indices = itertools.count()
     while kernel := _native.kernel_at(context, next(indices)):
         name, its_operation, is_variant, unavailable = kernel
@@ -107,63 +99,64 @@ def _kernels(backend: int, device: torch.device, operation: int) -> Iterator[tup
             yield name, unavailable
 
 
-def _judge(
-    backend: str,
-    kernel: str,
-    got: tuple[Tensor, Tensor | None],
-    want: tuple[Tensor, Tensor | None],
-    gate: float,
+def _check_kernels(
+    call: _Call, expected: Expected, backend: int, device: torch.device
+) -> Iterator[KernelResult]:
+    for name, unavailable in _kernels(backend, device, expected.operation):
+        if unavailable:
+            yield KernelResult(device.type, name, unavailable)
+            continue
+        try:
+            got = call.on(Forced(backend, name), device)
+        except NotImplementedError as declined:
+            yield KernelResult(device.type, name, str(declined).rpartition(": ")[2])
+        else:
+            yield expected.judge(device.type, name, got)
+
+
+def _check_candidate(
+    call: _Call, expected: Expected, name: str, function: Callable[..., Any]
 ) -> KernelResult:
-    carry_exact = got[1] is None or want[1] is None or torch.equal(got[1], want[1])
-    if want[0].numel() == 0:
-        return KernelResult(backend, kernel, None, 0.0, 0.0, (), carry_exact, carry_exact)
-    difference = (got[0].double() - want[0]).abs()
-    error = float(difference.norm() / want[0].double().norm()) if difference.any() else 0.0
-    index = tuple(int(i) for i in torch.unravel_index(difference.argmax(), difference.shape))
-    return KernelResult(
-        backend,
-        kernel,
-        None,
-        error,
-        float(difference[index]),
-        index,
-        carry_exact,
-        error <= gate and carry_exact,
+    device = call.tensors["x"].device
+    try:
+        result, copies = call.make(function, device)
+    except Exception as error:
+        return KernelResult(device.type, name, ok=False, reason=f"it raised {type(error).__name__}: {error}")
+    changed = call.changed_input(copies)
+    return expected.judge(
+        device.type, name, _outputs(result, copies), changed and f"it wrote to its input {changed}"
     )
 
 
-def cross_check(op: Callable[..., Any], *tensors: Any, **options: Any) -> CrossCheck:
+def cross_check(
+    op: Callable[..., Any],
+    *tensors: Any,
+    candidates: Mapping[str, Callable[..., Any]] | None = None,
+    **options: Any,
+) -> CrossCheck:
     """Runs `op` with these arguments on every kernel of every backend present, each time on copies.
 
-    The reference does about a billion multiplies a second, so crop a large layer first.
+    Each result is held against the fp32 reference, value by value and as a whole. A miss says where it lies.
+
+    Args:
+        candidates: your own implementations, by name. Each is called like `op`, on the device of `x`, and
+            gets a row beside the kernels'. One that raises is a miss.
     """
     if op not in OPERATIONS:
         raise TypeError(f"op is {op!r}, expected one of convstep's operations")
-    operation, gate = OPERATIONS[op]
-    arguments = inspect.signature(op).bind(*tensors, **options).arguments
-    if isinstance(arguments.get("weight"), PackedWeight):
-        raise TypeError("weight is packed for one kernel: pass the plain tensor")
-    cpu = torch.device("cpu")
-    want = _run(op, arguments, Forced(REFERENCE, "reference"), cpu)
+    candidates = {} if candidates is None else candidates
+    if not isinstance(candidates, Mapping) or not all(map(callable, candidates.values())):
+        raise TypeError(f"candidates is {candidates!r}, expected a dict of functions by name")
+    call = _Call(op, tensors, options)
+    values, carry = call.on(VALUES, HOST)
+    x = call.tensors["x"]
+    math = choose("math", options.get("math", "exact"), MATH)
+    expected = Expected(OPERATIONS[op], math, x.dtype, values, call.on(SLACK, HOST).y, carry)
 
-    backends = [(CPU, cpu)]
+    results: list[KernelResult] = []
     if torch.cuda.is_available():
-        x = arguments["x"]
-        backends.insert(
-            0, (CUDA, x.device if x.is_cuda else torch.device("cuda", torch.cuda.current_device()))
-        )
-    results = []
-    for backend, device in backends:
-        try:
-            kernels = list(_kernels(backend, device, operation))
-        except RuntimeError as absent:
-            kernels = [("-", str(absent))]
-        for name, reason in kernels:
-            try:
-                got = None if reason else _run(op, arguments, Forced(backend, name), device)
-            except NotImplementedError as declined:
-                got, reason = None, str(declined).rpartition(": ")[2]
-            results.append(
-                _judge(device.type, name, got, want, gate) if got else KernelResult(device.type, name, reason)
-            )
-    return CrossCheck(op.__name__, gate, tuple(results))
+        gpu = x.device if x.is_cuda else torch.device("cuda", torch.cuda.current_device())
+        results += _check_kernels(call, expected, CUDA, gpu)
+    results += _check_kernels(call, expected, CPU, HOST)
+    results += (_check_candidate(call, expected, str(name), each) for name, each in candidates.items())
+    return CrossCheck(op.__name__, expected.gate(), tuple(results))

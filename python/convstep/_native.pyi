@@ -1,10 +1,19 @@
 from collections.abc import Callable
+from typing import TypeAlias
 
 from torch import Tensor
 
 class Context: ...
 
 version: str
+alignment: int
+"""Of a packed weight's bytes."""
+
+def need_dispatcher(*values: object) -> bool:
+    """Whether one is a tensor whose values only PyTorch's dispatcher can make of its memory."""
+
+def check_tensor(name: str, tensor: Tensor, /) -> None:
+    """Raises unless it is dense, and its storage holds all of it."""
 
 def open_context(backend: int, device: int, threads: int, kernel: str | None, /) -> Context: ...
 def kernel_at(context: Context, index: int, /) -> tuple[str, int, bool, str | None] | None:
@@ -13,6 +22,8 @@ def kernel_at(context: Context, index: int, /) -> tuple[str, int, bool, str | No
 def pack(
     context: Context, stream: int, weight: Tensor, math: int, allocate: Callable[[int], Tensor], /
 ) -> tuple[Tensor, bytes]: ...
+
+# With None for their context, the steps take an Outline for each tensor, and only check their arguments.
 def conv3d(
     context: Context,
     stream: int,
@@ -31,7 +42,7 @@ def conv3d(
     allocate: Callable[[int], Tensor],
     /,
 ) -> None:
-    """With a `record`, `weight` is the buffer that it refers to."""
+    """With a `record`, `weight` is the buffer that `pack` filled, or a copy of it."""
 
 def conv1d_decode_step(
     context: Context,
@@ -79,3 +90,27 @@ def vllm_conv1d_update(
     """In place. The history is a slot's first columns, and padding rows are left alone."""
 
 def norm_silu(context: Context, stream: int, x: Tensor, gamma: Tensor, y: Tensor, silu: bool, /) -> None: ...
+
+Index: TypeAlias = tuple[int, ...]
+Faults: TypeAlias = tuple[int, Index, Index, Index, float, float]
+Verdict: TypeAlias = tuple[bool, float, float, str, Faults, Faults]
+
+def open_oracle(slack: bool, threads: int, /) -> Context: ...
+def gate(y: Tensor, math: int, /) -> float:
+    """The table's gate for a result of this type."""
+
+def judge(
+    operation: int,
+    math: int,
+    y: Tensor,
+    carry: Tensor | None,
+    values: Tensor,
+    wanted_values: Tensor,
+    slack: Tensor,
+    wanted_carry: Tensor | None,
+    /,
+) -> Verdict:
+    """Gives ok, error, gate, the explanation, and cs_faults for y and the carry. See verdict/verdict.h.
+
+    All tensors are contiguous, on the CPU, and of matching shapes. `values` is `y` in float32.
+    """

@@ -5,23 +5,20 @@ from torch import Tensor
 
 from . import _native
 from ._conv1d import ACTIVATIONS
-from ._runtime import choose, empty_clip_like, expect_tensor, is_traced, is_unrounded, place
-
-
-def _output(x: Tensor, gamma: Tensor, silu: bool) -> Tensor:
-    return empty_clip_like(x, x.shape, torch.float32 if is_unrounded() else x.dtype)
+from ._rehearsal import rehearsal
+from ._runtime import choose, empty_clip_like, expect_tensor, is_traced, is_unrounded, launch
 
 
 def _norm_silu(x: Tensor, gamma: Tensor, silu: bool) -> Tensor:
-    y = _output(x, gamma, silu)
-    _native.norm_silu(*place(x), x, gamma, y, silu)
+    y = empty_clip_like(x, x.shape, torch.float32 if is_unrounded() else x.dtype)
+    launch(_native.norm_silu, x, gamma, y, silu)
     return y
 
 
 _op = torch.library.custom_op(
     "convstep::norm_silu", _norm_silu, mutates_args=(), tags=[torch.Tag.needs_fixed_stride_order]
 )
-_op.register_fake(_output)
+_op.register_fake(rehearsal(_norm_silu))
 
 
 def norm_silu(x: Tensor, gamma: Tensor, *, activation: str | None = "silu") -> Tensor:

@@ -1,13 +1,18 @@
 """Where a call runs: its context and stream, and whether it may skip PyTorch's dispatcher."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _len_torch_dispatch_stack
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+    _len_torch_function_stack,
+)
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -17,6 +22,7 @@ CUDA, CPU, REFERENCE = 1, 2, 3
 NO_BACKWARD = "convstep has no backward pass: call it under torch.no_grad() or torch.inference_mode()"
 
 open_context = functools.cache(_native.open_context)
+open_oracle = functools.cache(_native.open_oracle)
 T = TypeVar("T")
 
 
@@ -25,46 +31,75 @@ class Forced(NamedTuple):
     kernel: str
 
 
-forced: ContextVar[Forced | None] = ContextVar("convstep.forced", default=None)
-"""Set by cross_check. The reference backend leaves y unrounded."""
+VALUES, SLACK = Forced(REFERENCE, "values"), Forced(REFERENCE, "slack")
+"""The oracles of a verdict. Both write y in float32."""
+
+forced: ContextVar[Forced | Callable[..., None] | None] = ContextVar("convstep.forced", default=None)
+"""What takes the usual kernel's place: cross_check's choice, or a rehearsal of the step."""
 
 
-def place(x: Tensor, name: str = "x") -> tuple["_native.Context", int]:
+def place(x: Tensor, name: str = "x", kernel: str | None = None) -> tuple["_native.Context", int]:
     """The context and the stream for work on the device of `x`."""
-    choice = forced.get()
     if x.is_cuda:
         index = x.get_device()
-        return open_context(CUDA, index, 0, choice and choice.kernel), torch._C._cuda_getCurrentRawStream(
-            index
-        )
+        return open_context(CUDA, index, 0, kernel), torch._C._cuda_getCurrentRawStream(index)
     if not x.is_cpu:
         raise ValueError(f"{name} is on {x.device}, expected a CUDA device or the CPU")
-    backend, kernel = choice or (CPU, None)
-    return open_context(backend, 0, torch.get_num_threads(), kernel), 0
+    return open_context(CPU, 0, torch.get_num_threads(), kernel), 0
+
+
+def launch(step: Callable[..., None], x: Tensor, *others: Any) -> None:
+    """Calls one of the library's steps where `x` is."""
+    choice = forced.get()
+    if choice is None:
+        step(*place(x), x, *others)
+    elif not isinstance(choice, Forced):
+        choice(step, x, *others)
+    elif choice.backend == REFERENCE:
+        step(open_oracle(choice is SLACK, torch.get_num_threads()), 0, x, *others)
+    else:
+        step(*place(x, kernel=choice.kernel), x, *others)
 
 
 def is_unrounded() -> bool:
-    return not is_dynamo_compiling() and forced.get() == (REFERENCE, "reference")
+    return not is_dynamo_compiling() and forced.get() in (VALUES, SLACK)
+
+
+def is_recorded() -> bool:
+    """Whether a tracer, a dispatch mode or a torch.func transform is watching PyTorch's operations."""
+    return (
+        _len_torch_dispatch_stack() > 0
+        or _is_tracing()
+        or _are_functorch_transforms_active()
+        # Tracing before dispatch has a stack of its own, and always comes with a function mode.
+        or (_len_torch_function_stack() > 0 and torch._ops._len_torch_dispatch_stack_pre_dispatch() > 0)
+    )
+
+
+def needs_gradient(*values: object) -> bool:
+    if is_grad_enabled():
+        for each in values:
+            if getattr(each, "requires_grad", False):
+                return True
+    return False
 
 
 def is_traced(x: object, *others: object) -> bool:
     """Whether a call must go through its registered op, which costs more than a whole small step.
 
-    Also refuses a call whose gradient would be lost.
+    Also refuses a call whose derivative would be lost.
     """
     if not isinstance(x, Tensor):
         raise TypeError(f"x is a {type(x).__name__}, expected a torch.Tensor")
-    if is_grad_enabled():
-        for tensor in (x, *others):
-            if getattr(tensor, "requires_grad", False):
-                raise RuntimeError(NO_BACKWARD)
+    if needs_gradient(x, *others):
+        raise RuntimeError(NO_BACKWARD)
     if is_dynamo_compiling():
         return True
     if forward_ad._current_level >= 0 and any(
         isinstance(each, Tensor) and forward_ad.unpack_dual(each).tangent is not None for each in (x, *others)
     ):
         raise RuntimeError("convstep has no forward-mode derivative")
-    return type(x) is not Tensor or _len_torch_dispatch_stack() > 0 or x.is_meta
+    return is_recorded() or x.is_meta or _native.need_dispatcher(x, *others)
 
 
 def choose(name: str, value: object, choices: Mapping[object, T]) -> T:
@@ -81,6 +116,13 @@ def expect_tensor(name: str, value: object, rank: int, shape: str) -> None:
         raise TypeError(f"{name} is a {type(value).__name__}, expected a torch.Tensor")
     if value.dim() != rank:
         raise ValueError(f"{name} has shape {tuple(value.shape)}, expected {shape}")
+
+
+def expect_writable(**tensors: object) -> None:
+    """The dispatcher resolves a lazy negation for what an op reads, but not for what it writes."""
+    for name, each in tensors.items():
+        if not is_dynamo_compiling() and isinstance(each, Tensor) and each.is_neg():
+            raise ValueError(f"{name} is a lazily negated view, which cannot be written: use resolve_neg()")
 
 
 def empty_clip_like(x: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

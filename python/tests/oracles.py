@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+from convstep import _native
 
 
 def normal(*shape, device="cpu", scale=1.0, dtype=torch.bfloat16):
@@ -14,6 +15,12 @@ def indices(values, device):
 
 def error(got, want):
     return float((got.float().cpu() - want.cpu()).norm() / want.norm())
+
+
+def assert_close(got, want, math="exact"):
+    """Within the library's own gate for the type of `got`. The rounding of few values averages out less."""
+    gate = _native.gate(got, math.lower() == "fast") * (2 if got.numel() < 4096 else 1)
+    assert error(got, want) <= gate, f"{got.dtype}: an error of {error(got, want):.2e}, above {gate:.2e}"
 
 
 def conv3d_data(device, shape=(2, 16, 24, 2, 9, 16), cached=2, dtype=torch.bfloat16):
@@ -34,10 +41,14 @@ def pad(frames, padding):
     return frames
 
 
-def conv3d(x, cache, weight, bias, history="zeros", padding="zeros", residual=None):
+def stream_of(x, cache, weight, history):
     stream = x if cache is None else torch.cat([cache, x], 2)
-    fill = stream[:, :, :1] * (history == "replicate")
-    stream = torch.cat([fill] * (x.shape[2] + weight.shape[2] - 1 - stream.shape[2]) + [stream], 2)
+    fill = stream[:, :, :1] if history == "replicate" else torch.zeros_like(stream[:, :, :1])
+    return torch.cat([fill] * (x.shape[2] + weight.shape[2] - 1 - stream.shape[2]) + [stream], 2)
+
+
+def conv3d(x, cache, weight, bias, history="zeros", padding="zeros", residual=None):
+    stream = stream_of(x, cache, weight, history)
     y = F.conv3d(pad(stream.float(), padding), weight.float(), bias.float())
     return y if residual is None else y + residual, stream[:, :, -2:]
 

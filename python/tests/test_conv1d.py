@@ -1,13 +1,15 @@
 """The oracles here restate each convention with slices, apart from the library's own row logic."""
 
 import itertools
+import re
+from pathlib import Path
 
 import convstep
 import oracles
 import pytest
 import torch
 from convstep import vllm
-from oracles import conv1d_data, error, indices, normal
+from oracles import assert_close, conv1d_data, indices, normal
 
 D = 136
 TYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -24,7 +26,8 @@ def test_decode_step(device, shape):
     y, state_out = convstep.causal_conv1d_decode_step(*data)
     window = torch.cat([state, x[..., None]], -1)
     assert y.shape == shape
-    assert not len(x) or error(y, oracles.conv1d(window, weight, bias)[..., 0]) < 2e-3
+    if len(x):
+        assert_close(y, oracles.conv1d(window, weight, bias)[..., 0])
     assert torch.equal(state_out, window[..., 1:])
 
 
@@ -62,7 +65,7 @@ def test_update(device, planar, ring):
             indices(slots, device),
         )
         assert y.dtype == x_type
-        assert error(y, want) < 3e-3
+        assert_close(y, want)
         assert not y[[1, 4]].any()
         assert torch.equal(pool, want_pool)
 
@@ -83,7 +86,7 @@ def test_speculation_over_steps_of_varying_length(device, planar):
         assert y is x
         for row, got in enumerate(y.split(lengths)):
             window = torch.cat([sequences[row][:, -3:], drafts[row].T], 1)
-            assert error(got.T, oracles.conv1d(window, weight, bias)) < 4e-3
+            assert_close(got.T, oracles.conv1d(window, weight, bias))
             accepted[row] = int(torch.randint(1, lengths[row] + 1, ()))
             sequences[row] = window[:, : 3 + accepted[row]]
 
@@ -115,7 +118,7 @@ def test_prefix_caching_reads_one_slot_and_writes_another(device, pool_type):
         block_idx_last_scheduled_token=indices([1, 1], device),
     )
     assert (y is x) == (pool_type == x.dtype)
-    assert error(y, oracles.conv1d(window, weight, bias, silu=False)[..., 0]) < 3e-3
+    assert_close(y, oracles.conv1d(window, weight, bias, silu=False)[..., 0])
     assert torch.equal(pool, want)
 
 
@@ -151,6 +154,67 @@ def test_a_refused_call_changes_nothing(device, update):
             update(**{"x": x, "conv_state": pool, "weight": weight} | changes)
     assert torch.equal(x, before[0])
     assert torch.equal(pool, before[1])
+
+
+def test_the_drop_in_runs_with_gradients_enabled():
+    weight = torch.nn.Parameter(torch.ones(1, 2))
+    assert convstep.causal_conv1d_update(torch.ones(1, 1), torch.ones(1, 1, 1), weight).tolist() == [[2]]
+
+
+def test_vllm_overwrites_a_part_of_a_projection_that_needs_gradients(device):
+    tokens, state, weight, bias = conv1d_data(device)
+    want = convstep.causal_conv1d_decode_step(tokens, state, weight, bias)[0]
+    x, gate = torch.cat([tokens.requires_grad_(), tokens], 1).chunk(2, 1)
+    y = vllm.causal_conv1d_update(x, state, weight, bias, True)
+    assert torch.equal(y * gate, want * tokens)
+    assert torch.equal(x, want)
+    for result in (x, y):
+        with pytest.raises(RuntimeError, match="no backward pass"):
+            result.sum().backward(retain_graph=True)
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_vllm_takes_index_tensors_that_are_longer_than_the_batch(device, ragged):
+    x, _, weight, bias = conv1d_data(device, 3, D)
+    pool, results = pool_of(6, 4, device, True), []
+    for spare in ([], [1, 1]):
+        states, rows = pool.clone(), 2 if ragged else 3
+        y = vllm.causal_conv1d_update(
+            x.clone(),
+            states,
+            weight,
+            bias,
+            conv_state_indices=indices(
+                [[4], [2]] if ragged else [[4], [2], [5], *([slot] for slot in spare)], device
+            ),
+            num_accepted_tokens=indices([2, 1, 1][:rows] + spare, device),
+            query_start_loc=indices([0, 2, 3, *spare], device) if ragged else None,
+            initial_state_idx=indices([0] * rows + spare, device),
+            block_idx_last_scheduled_token=indices([0] * rows + spare, device),
+        )
+        results.append((y, states))
+    assert not torch.equal(results[0][0][-1], x[-1])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_vllm_refuses_an_out_that_overlaps_x_askew_and_a_null_block_that_is_no_number(device):
+    _, state, weight, _ = conv1d_data(device, 4, 64)
+    wide = normal(5, 160, device=device)
+    with pytest.raises(ValueError, match="out overlaps x"):
+        vllm.causal_conv1d_update(wide[:4, 8:72], state, weight, out=wide[1:5, :64])
+    vllm.causal_conv1d_update(wide[:4, 64:128], state, weight, out=wide[1:5, :64])
+    with pytest.raises(TypeError, match="null_block_id is '0'"):
+        vllm.causal_conv1d_update(wide[:4, :64], state, weight, null_block_id="0")
+
+
+def test_the_recipe_for_wrappers_that_return_x():
+    page = (Path(__file__).parents[2] / "docs/serving.md").read_text()
+    recipe = next(code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "x.copy_" in code)
+    x, state, weight, bias = conv1d_data("cpu")
+    want = convstep.causal_conv1d_decode_step(x, state, weight, bias)
+    names = {"x": x, "conv_state": state, "weight": weight, "bias": bias, "activation": "silu"}
+    exec(recipe, names | {"convstep": convstep, "cache_seqlens": None, "conv_state_indices": None})
+    torch.testing.assert_close((x, state), want, rtol=0, atol=0)
 
 
 def test_a_replayed_graph_sees_indices_and_weights_written_just_before(cuda):

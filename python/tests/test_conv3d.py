@@ -6,7 +6,7 @@ import oracles
 import pytest
 import torch
 from convstep import causal_conv3d_cache_step as step
-from oracles import conv3d_data, error, normal
+from oracles import assert_close, conv3d_data, normal
 
 LAST = torch.channels_last_3d
 
@@ -14,11 +14,11 @@ LAST = torch.channels_last_3d
 @pytest.mark.parametrize(
     "shape", [(1, 32, 32, 3, 16, 16), (1, 48, 32, 1, 24, 20), (2, 16, 24, 2, 17, 23), (1, 64, 64, 5, 32, 32)]
 )
-@pytest.mark.parametrize(("math", "limit"), [("exact", 2e-3), ("Fast", 5e-3)])
-def test_matches_pytorch(device, shape, math, limit):
+@pytest.mark.parametrize("math", ["exact", "Fast"])
+def test_matches_pytorch(device, shape, math):
     data = conv3d_data(device, shape)
     (y, cache), want = step(*data, math=math), oracles.conv3d(*data)
-    assert error(y, want[0]) < limit
+    assert_close(y, want[0], math)
     assert torch.equal(cache, want[1])
 
 
@@ -34,7 +34,7 @@ def test_options(device, dtype):
         }
         y, cache_out = step(x, cache, weight, bias.float(), **options)
         want = oracles.conv3d(x, cache, weight, bias, **options)
-        assert error(y, want[0]) < 2e-3
+        assert_close(y, want[0])
         assert torch.equal(cache_out, want[1])
     assert step(x, cache, weight, return_cache=False)[1] is None
 
@@ -46,7 +46,7 @@ def test_every_padding_of_each_axis(device, layout):
     modes = ["zeros", "replicate", "reflect", "none"]
     for padding in [*modes, *itertools.product(modes, modes)]:
         y, cache_out = step(x, cache, weight, bias, padding=padding)
-        assert error(y, oracles.conv3d(x, cache, weight, bias, padding=padding)[0]) < 2e-3
+        assert_close(y, oracles.conv3d(x, cache, weight, bias, padding=padding)[0])
         assert torch.equal(cache_out, x)
         padded = [oracles.pad(each, padding) for each in (x, cache)]
         assert torch.equal(step(*padded, weight, bias, padding="None")[0], y)
@@ -57,7 +57,7 @@ def test_one_time_tap_convolves_each_frame_alone(device):
     last_tap = weight[:, :, 2:]
     for each in (last_tap, convstep.pack_weight(last_tap)):
         y, cache_out = step(x, None, each, bias)
-        assert error(y, oracles.conv3d(x, None, last_tap, bias)[0]) < 2e-3
+        assert_close(y, oracles.conv3d(x, None, last_tap, bias)[0])
         assert torch.equal(y[:, :, :1], step(x[:, :, :1], None, weight, bias)[0])
         assert cache_out is None
         with pytest.raises(ValueError, match="cache is given, but"):
@@ -83,7 +83,7 @@ def test_packed_weights_are_a_snapshot_and_plain_ones_are_not(device):
     packed, before = convstep.pack_weight(weight, math="fast"), step(x, cache, weight, bias)[0]
     weight.data.mul_(2)
     assert torch.equal(step(x, cache, packed, bias)[0], before)
-    assert error(step(x, cache, weight, bias)[0], oracles.conv3d(x, cache, weight, bias)[0]) < 2e-3
+    assert_close(step(x, cache, weight, bias)[0], oracles.conv3d(x, cache, weight, bias)[0])
     with pytest.raises(TypeError, match="cannot be copied or saved"):
         pickle.dumps(packed)
 
@@ -131,5 +131,5 @@ def test_norm_silu(device):
     normed = torch.nn.functional.normalize(x.float(), dim=1) * 96**0.5 * gamma.view(-1, 1, 1, 1)
     for layout in (torch.contiguous_format, LAST):
         laid_out = x.contiguous(memory_format=layout)
-        assert error(convstep.norm_silu(laid_out, gamma), torch.nn.functional.silu(normed)) < 2e-3
-        assert error(convstep.norm_silu(laid_out, gamma, activation=None), normed) < 2e-3
+        assert_close(convstep.norm_silu(laid_out, gamma), torch.nn.functional.silu(normed))
+        assert_close(convstep.norm_silu(laid_out, gamma, activation=None), normed)

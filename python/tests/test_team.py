@@ -28,6 +28,17 @@ os.sched_setaffinity(0, mask)
 torch.set_num_threads(2)
 started["a small call"] = threads_started_by(small)
 started["unhindered"] = threads_started_by(large)
+
+# PyTorch's team is larger than the one that convstep may use.
+torch.set_num_threads(os.cpu_count() + 2)
+values, seen = torch.zeros(1 << 20), set()
+values.add_(1)
+first = set(os.listdir("/proc/self/task"))
+for _ in range(10):
+    convstep.causal_conv3d_cache_step(*large)
+    values.add_(1)
+    seen |= set(os.listdir("/proc/self/task"))
+started["between PyTorch's regions"] = len(seen - first)
 print(json.dumps(started))
 """
 
@@ -38,6 +49,7 @@ def test_no_team_starts_unless_it_is_allowed_and_pays():
         subprocess.check_output([sys.executable, "-c", PROGRAM], env={**environment, "OMP_NUM_THREADS": "1"})
     )
     unhindered = started.pop("unhindered")
+    assert started.pop("between PyTorch's regions") == 0
     assert started == {"OMP_NUM_THREADS=1": 0, "a mask of one CPU": 0, "a small call": 0}
     if unhindered == 0:
         pytest.skip("this process may use one CPU, so no team could have started")

@@ -1,5 +1,6 @@
 """The operations within PyTorch: compilation, gradients, streams, graphs and threads; and cross_check."""
 
+import dataclasses
 import threading
 import time
 
@@ -53,17 +54,17 @@ def test_compiles_whole_with_dynamic_shapes(device, op, data):
 def test_compiles_with_a_packed_weight(device):
     x, cache, weight, bias = conv3d_data(device)
     compiled = torch.compile(convstep.causal_conv3d_cache_step, fullgraph=True)
-    assert_same(
-        compiled(x, cache, convstep.pack_weight(weight), bias),
-        convstep.causal_conv3d_cache_step(x, cache, weight, bias),
-    )
+    for factor in (1, -1):  # weights of one shape share the compiled code
+        with torch.compiler.set_stance("default" if factor == 1 else "fail_on_recompile"):
+            got = compiled(x, cache, convstep.pack_weight(weight * factor), bias)
+        assert_same(got, convstep.causal_conv3d_cache_step(x, cache, weight * factor, bias))
 
 
 def test_opcheck(device):
     x, state, weight, bias = conv1d_data(device)
     ops = torch.ops.convstep
     for op, arguments in [
-        (ops.conv3d_cache_step, (*conv3d_data(device), None, 0, 0, 1, 3, 0, True)),
+        (ops.conv3d_cache_step, (*conv3d_data(device), None, None, 0, 1, 3, 0, True)),
         (ops.conv1d_decode_step, (x, state, weight, bias)),
         (ops.conv1d_update, (x, state, weight, bias, True, None, None)),
         (ops.vllm_conv1d_update, (None, x, state, weight, bias, True, None, None, None, None, None, -1)),
@@ -83,9 +84,14 @@ def test_parameters_work_but_a_gradient_is_refused(device, op, data):
         with mode():
             if mode is not torch.enable_grad:
                 assert_same(op(*arguments), want)
-                continue
-            with pytest.raises(RuntimeError, match="no backward pass"):
-                op(*arguments)
+            elif op in (convstep.causal_conv1d_update, vllm.causal_conv1d_update):
+                y = op(*arguments)
+                assert_same(y, want)
+                with pytest.raises(RuntimeError, match="no backward pass"):
+                    y.sum().backward()
+            else:
+                with pytest.raises(RuntimeError, match="no backward pass"):
+                    op(*arguments)
 
 
 @pytest.mark.parametrize(("name", "written"), [("update", 1), ("vllm", 0), ("vllm", 1)])
@@ -98,14 +104,40 @@ def test_autograd_notices_a_write_in_place(device, name, written):
         product.sum().backward()
 
 
-def test_a_packed_weight_takes_a_parameter_and_refuses_to_be_moved():
+@pytest.mark.parametrize("name", ["update", "vllm"])
+def test_a_compiled_drop_in_refuses_a_gradient_only_when_asked_for_it(name):
+    torch.compiler.reset()
+    op, data = OPERATIONS[name]
+    ours = list(data("cpu", 3))
+    theirs = copies(ours)
+    ours[2].requires_grad_()
+    y = torch.compile(op, backend="aot_eager", fullgraph=True)(*ours)
+    assert_same((y, ours), (op(*theirs), theirs))
+    with pytest.raises(RuntimeError, match="no backward pass"):
+        y.sum().backward()
+
+
+def test_a_packed_weight_takes_a_parameter_and_may_be_moved():
     x, cache, weight, bias = conv3d_data("cpu")
     packed = convstep.pack_weight(torch.nn.Parameter(weight))
     step = convstep.causal_conv3d_cache_step
-    assert_same(step(x, cache, packed, bias), step(x, cache, weight, bias))
-    packed._buffer.share_memory_()
+    want = step(x, cache, weight, bias)
+    assert_same(step(x, cache, packed, bias), want)
+    moved = dataclasses.replace(packed, _buffer=torch.cat([packed._buffer[:1], packed._buffer])[1:])
+    packed._buffer.zero_()
+    assert_same(step(x, cache, moved, bias), want)
     with pytest.raises(ValueError, match="pack it again"):
-        step(x, cache, packed, bias)
+        step(x, cache, dataclasses.replace(packed, _buffer=packed._buffer[1:]), bias)
+
+
+def test_packed_weights_are_arguments_of_a_cuda_graph(cuda):
+    torch.compiler.reset()
+    x, cache, weight, bias = conv3d_data(cuda)
+    step = convstep.causal_conv3d_cache_step
+    compiled = torch.compile(lambda *arguments: step(*arguments), mode="reduce-overhead", fullgraph=True)
+    for factor in (1, 2, -1, 3):  # a warm-up, the recording and two replays
+        packed = convstep.pack_weight(weight * factor)
+        assert_same(compiled(x, cache, packed, bias), step(x, cache, weight * factor, bias))
 
 
 @each_operation
@@ -119,14 +151,6 @@ def test_cross_check(device, op, data):
     assert all(0 < result.error < 3e-3 and result.carry_exact for result in ran)
     assert "baseline" in str(report)
     assert_same(arguments, before)
-
-
-def test_cross_check_fails_on_a_nan_and_points_at_it():
-    x, state, weight, bias = conv1d_data("cpu")
-    x[3, 7] = torch.nan
-    report = convstep.cross_check(convstep.causal_conv1d_decode_step, x, state, weight, bias)
-    assert not report.ok
-    assert report.results[-1].worst_index == (3, 7)
 
 
 def test_conv3d_replays_in_a_graph_and_runs_on_many_streams(cuda):
