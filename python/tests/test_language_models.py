@@ -52,7 +52,13 @@ def decode(model):
 def calls(monkeypatch):
     """Has an entry for each step that the library runs."""
     calls, native = [], convstep._native.conv1d_update
-    monkeypatch.setattr(convstep._native, "conv1d_update", lambda *call: calls.append(native(*call)))
+
+    def count(context, *arguments):
+        native(context, *arguments)
+        if context is not None:  # else it only checked fake tensors
+            calls.append(context)
+
+    monkeypatch.setattr(convstep._native, "conv1d_update", count)
     return calls
 
 

@@ -70,6 +70,8 @@ def counting():
     calls, conv3d, norm_silu = Counter(), convstep._native.conv3d, convstep._native.norm_silu
 
     def count_conv3d(*arguments):
+        if arguments[0] is None:  # only a check of fake tensors
+            return
         x, _, _, weight, _, residual, y = arguments[2:9]
         if weight.shape[2] == 1:
             calls["1x3x3"] += 1
@@ -81,7 +83,7 @@ def counting():
         conv3d(*arguments)
 
     def count_norm(*arguments):
-        calls["norm_silu" if arguments[5] else "norm"] += 1
+        calls["norm_silu" if arguments[5] else "norm"] += arguments[0] is not None
         norm_silu(*arguments)
 
     with mock.patch.multiple(convstep._native, conv3d=count_conv3d, norm_silu=count_norm):
