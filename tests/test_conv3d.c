@@ -60,15 +60,16 @@ static const struct {
     /* A residual that lies otherwise than y, and so comes in pieces of another shape. */
     CASE(1, 8, 72, 2, 9, 40, .math = CONVSTEP_MATH_FAST, .with_residual = true, .residual = CHANNELS_LAST),
     CASE(1, 8, 72, 2, 9, 40, .math = CONVSTEP_MATH_FAST, .with_residual = true, .y = CHANNELS_LAST),
-    /* Unaligned lines: frame pairs, and a frame of one row that is shorter than 16 bytes. */
-    CASE(2, 40, 24, 3, 19, 37, .math = CONVSTEP_MATH_FAST, .no_carry = true, .padding = NONE),
-    CASE(1, 40, 24, 2, 11, 69, .math = CONVSTEP_MATH_FAST, .no_carry = true, .x = SHIFTED),
+    /* Unaligned lines, also in a frame of one row that is shorter than 16 bytes. */
+    CASE(2, 40, 24, 3, 19, 37, .padding = NONE),
+    CASE(1, 40, 24, 2, 11, 69, .x = SHIFTED),
     CASE(2, 17, 24, 2, 1, 3, .x = SHIFTED, .cache = SHIFTED),
     /* More weights than Hopper keeps in L2 at once, so that its schedule has several bands. */
     CASE(1, 648, 512, 1, 9, 16),
     /* More tiles than an H100 has SMs, so that stream-K splits some. */
     CASE(1, 96, 136, 2, 112, 168, .with_residual = true),
     CASE(1, 112, 72, 3, 120, 200, ALL_IN(CHANNELS_LAST), .missing_frames = 2),
+    CASE(1, 16, 24, 2, 140, 253, .with_residual = true),
     CASE(1, 64, 12, 3, 130, 230, .with_residual = true),
     CASE(1, 96, 72, 3, 152, 232, .math = CONVSTEP_MATH_FAST),
 };

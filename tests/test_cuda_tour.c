@@ -23,8 +23,7 @@ static const conv3d_case conv3d_cases[] = {
     {1, 40, 3, 1, 17, 13, .dtype = CONVSTEP_F16},
     /* A pair of frames, and a triple. */
     {1, 40, 24, 2, 9, 16, FAST, ALL_IN(CHANNELS_LAST), .with_residual = true},
-    {1, 40, 24, 3, 7, 16, FAST},
-    {1, 40, 24, 2, 7, 13, FAST, .no_carry = true}};
+    {1, 40, 24, 3, 7, 16, FAST}};
 
 static const conv1d_case conv1d_cases[] = {
     /* The common step with 2, 4 and 8 channels a thread, and on folded rows. */

@@ -19,28 +19,38 @@ CS_DEVICE uint32_t value_of(const uint16_t *taps, int set, int tap) {
 }
 
 // To `filters`, as [input channel][tap]. Channels from `channels` on are zeros.
+template <int TimeTaps>
 CS_DEVICE void read_filters(const cs_weight &weight, const uint16_t *from, int channels, uint16_t *filters) {
-  const cs_taps extent = {weight.taps.frames, CS_FILTER_SIDE, CS_FILTER_SIDE};
-  const int lane = lane_index(), taps = cs_count_taps(extent);
-  const bool is_dense = weight.view.channel == taps && weight.view.column == 1 && cs_has_even_taps(&weight);
-  uint32_t values[CS_MAX_CONV3D_TAPS]; // all loads are in flight before the first store
-  CS_UNROLL
-  for (int i = 0; i < CS_MAX_CONV3D_TAPS; i++) {
-    const cs_tap tap = cs_tap_at(extent, i);
-    const int64_t offset =
-        is_dense ? i * kWarp + lane : cs_offset(&weight.view, 0, lane, tap.frame, tap.row, tap.column);
-    const bool exists = i < taps && (is_dense ? offset < channels * taps : lane < channels);
-    values[i] = exists ? load_element(from + offset) : 0;
+  constexpr int kTaps = TimeTaps * kSetTaps;
+  const cs_volume &view = weight.view;
+  const int lane = lane_index();
+  const bool is_dense = view.channel == kTaps && view.column == 1 && cs_has_even_taps(&weight);
+  uint32_t values[kTaps] = {}; // all loads are in flight before the first store
+  if (is_dense) {
+    CS_UNROLL
+    for (int i = 0; i < kTaps; i++)
+      if (i * kWarp + lane < channels * kTaps)
+        values[i] = load_element(from + lane + i * kWarp);
+  } else if (lane < channels) {
+    const uint16_t *line = nullptr;
+    CS_UNROLL
+    for (int i = 0; i < kTaps; i++, advance(line, view.column)) {
+      const cs_tap tap = cs_tap_at({TimeTaps, CS_FILTER_SIDE, CS_FILTER_SIDE}, i);
+      line = tap.column ? line : from + cs_offset(&view, 0, lane, tap.frame, tap.row, 0);
+      values[i] = load_element(line);
+    }
   }
+  uint16_t *to = filters + (is_dense ? lane : lane * kTaps);
   CS_UNROLL
-  for (int i = 0; i < CS_MAX_CONV3D_TAPS; i++)
-    if (i < taps)
-      filters[is_dense ? i * kWarp + lane : lane * taps + i] = values[i];
+  for (int i = 0; i < kTaps; i++)
+    to[is_dense ? i * kWarp : i] = values[i];
   __syncwarp();
 }
 
+template <int TimeTaps>
 __global__ __launch_bounds__(kWarps *kWarp) void prepare(const __grid_constant__ cs_preparation p) {
-  __shared__ uint16_t filters[kWarps][CS_K_BLOCK * CS_MAX_CONV3D_TAPS];
+  constexpr int kTaps = TimeTaps * kSetTaps;
+  __shared__ uint16_t filters[kWarps][CS_K_BLOCK * kTaps];
   const int warp = threadIdx.x / kWarp, lane = lane_index();
   const int out_channel = blockIdx.x * kWarps + warp, k_block = blockIdx.y;
   wait_for_earlier_kernels();
@@ -50,12 +60,11 @@ __global__ __launch_bounds__(kWarps *kWarp) void prepare(const __grid_constant__
   if (p.sets == 0)
     return;
 
-  read_filters(p.weight, cs_at(&p.weight.view, out_channel, k_block * CS_K_BLOCK, 0, 0, 0),
-               out_channel < p.weight.out_channels ? p.weight.in_channels - k_block * CS_K_BLOCK : 0,
-               filters[warp]);
+  read_filters<TimeTaps>(
+      p.weight, cs_at(&p.weight.view, out_channel, k_block * CS_K_BLOCK, 0, 0, 0),
+      out_channel < p.weight.out_channels ? p.weight.in_channels - k_block * CS_K_BLOCK : 0, filters[warp]);
 
   // Four lanes write a row.
-  const int taps = cs_count_taps(p.weight.taps);
   uint16_t *to = p.packed.data + k_block * p.packed.k_block +
                  swizzled<CS_K_BLOCK_BYTES>(out_channel * CS_K_BLOCK_BYTES + lane % 4 * 16) / 2;
   for (int row = lane / 4; row < kSetTaps * p.sets; row += kWarp / 4) {
@@ -63,8 +72,8 @@ __global__ __launch_bounds__(kWarps *kWarp) void prepare(const __grid_constant__
     Vec128 vec;
     CS_UNROLL
     for (int i = 0; i < 4; i++) {
-      const uint16_t *even = filters[warp] + (lane % 4 * kVecElements + 2 * i) * taps;
-      vec.word[i] = value_of(even, set, tap) | value_of(even + taps, set, tap) << 16;
+      const uint16_t *even = filters[warp] + (lane % 4 * kVecElements + 2 * i) * kTaps;
+      vec.word[i] = value_of(even, set, tap) | value_of(even + kTaps, set, tap) << 16;
     }
     *reinterpret_cast<Vec128 *>(to + set * p.packed.set + tap * p.packed.tap) = vec;
   }
@@ -77,5 +86,6 @@ cudaError_t cs_launch_preparation(const cs_preparation *p, cs_queue queue) {
   using namespace convstep;
   const dim3 blocks(cs_ceil_div(p->weight.out_channels, kWarps),
                     cs_ceil_div(p->weight.in_channels, CS_K_BLOCK));
-  return launch(prepare, *p, {p->sets ? blocks : dim3(1), kWarps * kWarp}, queue);
+  return launch(p->weight.taps.frames == 1 ? prepare<1> : prepare<CS_MAX_TIME_TAPS>, *p,
+                {p->sets ? blocks : dim3(1), kWarps * kWarp}, queue);
 }

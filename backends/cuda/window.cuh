@@ -25,7 +25,8 @@ template <int Threads, class Source>
 CS_DEVICE void store_vecs(const Source &from, const Window &to, int thread) {
   constexpr int kBatch = Source::kRowsInFlight, kVecs = Source::kChannels / kVecElements;
 #pragma unroll 1
-  for (int i = thread; i < (Source::kPlanar ? 4 * Source::kChannels : to.width() * kVecs); i += Threads) {
+  for (unsigned i = thread; i < (Source::kPlanar ? 4 * Source::kChannels : to.width() * kVecs);
+       i += Threads) {
     // Eight lanes read at once. Planar lines that are four channels apart share no bank.
     const int channel = Source::kPlanar ? i / 32 * 8 + i / 4 % 2 * 4 + i / 8 % 4 : i % kVecs * kVecElements;
     const int column = Source::kPlanar ? i % 4 * kVecElements : i / kVecs;
@@ -33,12 +34,15 @@ CS_DEVICE void store_vecs(const Source &from, const Window &to, int thread) {
       continue;
     uint16_t *out = to.first + channel * to.tensor.channel + column * to.tensor.column;
 #pragma unroll 1
-    for (int top = to.rows.begin; top < to.rows.end; top += kBatch) {
-      Vec128 vecs[kBatch] = {};
+    for (int done = to.rows.begin; done < to.rows.end; done += kBatch) {
+      // A batch that would pass the source's last row starts earlier, so that no load needs a condition.
+      const int top = min(done, Source::kRows - kBatch);
+      Vec128 vecs[kBatch];
+      advance(out, (top - done) * to.tensor.row);
       CS_UNROLL
       for (int row = 0; row < kBatch; row++)
-        if (!to.zeros && top + row < to.rows.end)
-          vecs[row] = load_shared(from.address(top + row, to.columns.begin + column, channel));
+        vecs[row] =
+            to.zeros ? Vec128{} : load_shared(from.address(top + row, to.columns.begin + column, channel));
       CS_UNROLL
       for (int row = 0; row < kBatch; row++, advance(out, to.tensor.row))
         if (top + row < to.rows.end)
@@ -82,7 +86,7 @@ template <int Threads, class Source>
 CS_DEVICE void store_elements(const Source &from, const Window &to, int thread) {
   constexpr int kWidth = Source::kColumns - CS_HALO, kItems = kWidth * kVecsPerPixel;
 #pragma unroll 1
-  for (int i = thread; i < (to.width() > kWidth ? 2 * kItems : kItems); i += Threads) {
+  for (unsigned i = thread; i < (to.width() > kWidth ? 2 * kItems : kItems); i += Threads) {
     const int column = i / kItems * kWidth + i % kWidth, channel = i / kWidth % kVecsPerPixel * kVecElements;
     const int channels = to.channels - channel;
     if (column >= to.width() || channels <= 0)
@@ -91,17 +95,23 @@ CS_DEVICE void store_elements(const Source &from, const Window &to, int thread) 
     const auto load = [&](int row) {
       return to.zeros ? Vec128{} : load_shared(from.address(row, to.columns.begin + column, channel));
     };
-    Vec128 next = load(to.rows.begin);
+    const auto all_rows = [&](int count) {
+      Vec128 next = load(to.rows.begin);
 #pragma unroll 1
-    for (int row = to.rows.begin; row < to.rows.end; row++, out += to.tensor.row) {
-      const Vec128 vec = next;
-      next = load(min(row + 1, to.rows.end - 1)); // a row ahead, to hide its latency
-      uint16_t *element = out;
-      CS_UNROLL
-      for (int c = 0; c < kVecElements; c++, advance(element, to.tensor.channel))
-        if (c < channels)
-          store_element(element, vec.word[c / 2] >> c % 2 * 16);
-    }
+      for (int row = to.rows.begin; row < to.rows.end; row++, advance(out, to.tensor.row)) {
+        const Vec128 vec = next;
+        next = load(min(row + 1, Source::kRows - 1)); // a row ahead, to hide its latency
+        uint16_t *element = out;
+        CS_UNROLL
+        for (int c = 0; c < kVecElements; c++, advance(element, to.tensor.channel))
+          if (c < count)
+            store_element(element, vec.word[c / 2] >> c % 2 * 16);
+      }
+    };
+    if (channels >= kVecElements)
+      all_rows(kVecElements); // with no conditions
+    else
+      all_rows(channels);
   }
 }
 

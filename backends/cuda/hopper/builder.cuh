@@ -1,8 +1,6 @@
 // The producer warps that complete each halo tile, hand it to the consumers, and write the carry from it.
 #pragma once
 
-#include <type_traits>
-
 #include "../gather.cuh"
 #include "carry_duty.cuh"
 #include "padding.cuh"
@@ -15,8 +13,9 @@ public:
   CS_DEVICE Builder(const Params &p, Shared shared, int warp)
       : p(p), work(shared), boxes(shared.boxes()), halo_tiles(shared.halo_tiles()), warp(warp) {}
 
+  // Only gather() has to wait for earlier kernels. Otherwise the builders reach global memory after a box
+  // has, and the pixel loader has waited before it asked for that.
   CS_DEVICE void run() {
-    wait_for_earlier_kernels();
     if (Tile::uses(p, CS_LOAD_GATHER))
       gather();
     else if (Tile::uses(p, CS_LOAD_UNALIGNED))
@@ -44,13 +43,11 @@ private:
     for_each_k_step<Tile>(p, work, [&](const Origin &origin, const Pass &pass, int k_block) {
       const bool planar = is_planar<Tile>(p, cs_stream_frame(&p.conv, origin.frame + pass.frame));
       if (uses_boxes) {
-        each_box(pass, k_block, [&](auto combines, int half) {
-          if (planar)
-            transposer.template move<decltype(combines)::value>(boxes.data(), halo_tiles.data(), half,
-                                                                pass.other_sign < 0);
+        each_box(k_block, [&](int half) {
+          if (pass.other_sign)
+            move_box<true>(transposer, planar, half, pass.other_sign < 0);
           else
-            copy_box<Tile, decltype(combines)::value>(boxes.data(), halo_tiles.data(), half, warp,
-                                                      pass.other_sign < 0);
+            move_box<false>(transposer, planar, half, false);
         });
       } else {
         boxes.wait_full();
@@ -64,27 +61,31 @@ private:
     });
   }
 
+  template <bool Combines>
+  CS_DEVICE void move_box(const PlanarTransposer<Tile> &transposer, bool planar, int half,
+                          bool subtracts) const {
+    if (planar)
+      transposer.template move<Combines>(boxes.data(), halo_tiles.data(), half, subtracts);
+    else
+      copy_box<Tile, Combines>(boxes.data(), halo_tiles.data(), half, warp, subtracts);
+  }
+
   CS_DEVICE void build_from_unaligned_boxes() {
     const UnalignedTransposer<Tile> transposer(warp);
-    for_each_k_step<Tile>(p, work, [&](const Origin &, const Pass &pass, int k_block) {
-      each_box(pass, k_block, [&](auto combines, int half) {
-        const Origin origin = work.origin();
-        const auto skew = [&](int frame) {
-          return transposer.skew_of(p.conv, origin, cs_stream_frame(&p.conv, origin.frame + frame));
-        };
-        transposer.template move<decltype(combines)::value>(
-            boxes.data(), halo_tiles.data(), half, skew(pass.frame),
-            decltype(combines)::value ? skew(pass.other_frame) : Skew{}, pass.other_sign < 0);
-      });
+    for_each_k_step<Tile>(p, work, [&](const Origin &origin, const Pass &pass, int k_block) {
+      const Skew skew =
+          transposer.skew_of(p.conv, origin, cs_stream_frame(&p.conv, origin.frame + pass.frame));
+      each_box(k_block, [&](int half) { transposer.move(boxes.data(), halo_tiles.data(), half, skew); });
       pad();
       fence_async_proxy();
-      publish<kThreads>(carry_frame<Tile>(p, work.origin(), pass, k_block), k_block);
+      publish<kThreads>(carry_frame<Tile>(p, origin, pass, k_block), k_block);
     });
   }
 
   // With the pixel loader's warp as a third. Each thread loads whole pixels.
   CS_DEVICE void gather() {
     constexpr int kGatherers = kGatheringWarps * kWarp;
+    wait_for_earlier_kernels();
     for_each_k_step<Tile>(p, work, [&](const Origin &origin, const Pass &pass, int k_block) {
       const cs_frame frame = cs_stream_frame(&p.conv, origin.frame + pass.frame);
       const cs_volume &source = p.conv.sources[frame.source];
@@ -104,16 +105,13 @@ private:
     });
   }
 
-  // Calls move(combines, half) for each stage of a K-step's boxes, with `combines` a compile-time bool.
-  template <class Move> CS_DEVICE void each_box(const Pass &pass, int k_block, Move move) {
+  // Calls move(half) for each stage of a K-step's boxes.
+  template <class Move> CS_DEVICE void each_box(int k_block, Move move) {
     halo_tiles.wait_empty();
 #pragma unroll 1
     for (int half = 0; half < halves_of(p, k_block); half++, boxes.advance()) {
       boxes.wait_full();
-      if (pass.other_sign)
-        move(std::true_type{}, half);
-      else
-        move(std::false_type{}, half);
+      move(half);
       arrive_together(boxes.empty());
     }
   }

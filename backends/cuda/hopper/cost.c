@@ -6,22 +6,20 @@
 static const double SHARED_BYTES_PER_CYCLE = 128;
 static const double WHOLE_SECTORS = 0.7; /* a factor: planar boxes that split no sector come quicker */
 static const double GATHER_ROUND = 1500; /* each gathering thread loads one pixel */
-static const double UNALIGNED_ROW = 250; /* the builders shift and transpose one row of a K-block */
+/* What unaligned boxes add to a K-step, and to it for each of their rows. */
+static const double UNALIGNED_K_STEP = 500, UNALIGNED_ROW = 100;
 
 /* A frame pair's two planar boxes are bound by memory. Channel tiles that run together share DRAM's part. */
 static const double PLANAR_PAIR_IN_L2 = 5000, PLANAR_PAIR_IN_DRAM = 2300;
 
 /* How long the producers need for a halo tile, where that can exceed the multiplies. */
 static double loading_cycles(const cs_hopper_config *k, bool combines, double box_cost) {
-  const int rows = k->tile.rows + CS_HALO, pixels = rows * (k->tile.columns + CS_HALO);
-  switch (k->loader) {
-  case CS_LOAD_GATHER: return GATHER_ROUND * (double)cs_ceil_div(pixels, CS_GATHERING_WARPS * 32L);
-  case CS_LOAD_UNALIGNED: return UNALIGNED_ROW * rows * (combines ? 2.4 : 1);
-  default:
-    return combines && cs_transposes(k)
-               ? box_cost * PLANAR_PAIR_IN_L2 + PLANAR_PAIR_IN_DRAM / k->schedule.band.value
-               : 0;
-  }
+  const int pixels = (k->tile.rows + CS_HALO) * (k->tile.columns + CS_HALO);
+  if (k->loader == CS_LOAD_GATHER)
+    return GATHER_ROUND * (double)cs_ceil_div(pixels, CS_GATHERING_WARPS * 32L);
+  return combines && cs_transposes(k)
+             ? box_cost * PLANAR_PAIR_IN_L2 + PLANAR_PAIR_IN_DRAM / k->schedule.band.value
+             : 0;
 }
 
 /* `combines`: the K-step takes the sum or difference of two frames. */
@@ -38,8 +36,10 @@ static double k_step_cycles(const cs_hopper_config *k, bool combines) {
   const double bytes = operand_bytes + (double)CS_FILTER_SIDE * k->weights.stage_bytes +
                        (double)cs_halo_tile_pixels(k) * CS_K_BLOCK_BYTES + box_bytes;
   const double moving = bytes / SHARED_BYTES_PER_CYCLE;
+  const double shifting =
+      k->loader == CS_LOAD_UNALIGNED ? UNALIGNED_K_STEP + UNALIGNED_ROW * (tile.rows + CS_HALO) : 0;
   /* Shared memory costs power even below its limit, and the card pays for power with its clock. */
-  return fmax(fmax(multiplying, moving) + 0.3 * moving, loading_cycles(k, combines, box_cost));
+  return fmax(fmax(multiplying, moving) + 0.3 * moving + shifting, loading_cycles(k, combines, box_cost));
 }
 
 static double epilogue_cycles(const cs_conv3d *p, const cs_hopper_config *k) {

@@ -40,6 +40,8 @@ template <class Tile> CS_DEVICE void set_up(const Params &p, Shared shared) {
     shared.residual(i).init(1);
   fence_async_proxy();
   prefetch_tensor_map(p.weight_map);
+  if (p.config.y.uses_tma)
+    prefetch_tensor_map(p.y_map);
   if (Tile::uses(p, CS_LOAD_HALO_TILES) || Tile::uses(p, CS_LOAD_BOXES)) {
     prefetch_tensor_map(p.source_maps[CS_X]);
     if (p.conv.cached_frames)

@@ -75,11 +75,10 @@ static cs_port choose_port(const cs_volume *tensor, cs_layout layout, cs_tile ti
                                      : layout == CS_PLANAR};
 }
 
-/* Two frames are combined box by box, so they must lie alike. The carry can only come from those boxes. */
+/* Two frames are combined box by box, so they must lie alike. The carry can only come from those boxes. On
+ * unaligned lines, the builders would lose what the tensor cores gain. */
 static bool can_pair(const step *s, cs_loader loader) {
   const cs_layout layout = s->sources[CS_X];
-  if (loader == CS_LOAD_UNALIGNED)
-    return !s->p->cache_out.data;
   return loader == CS_LOAD_BOXES && s->sources[CS_CACHE] == layout &&
          (!s->p->cache_out.data || s->carry == layout);
 }

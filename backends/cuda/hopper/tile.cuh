@@ -54,8 +54,7 @@ template <int Channels, int Rows, int Columns, bool Pairs> struct Tile {
   }
 
   static CS_DEVICE bool uses(const Params &p, cs_loader loader) {
-    const bool is_possible = !Pairs || loader == CS_LOAD_BOXES || loader == CS_LOAD_UNALIGNED;
-    return is_possible && p.config.loader == loader;
+    return Pairs ? loader == CS_LOAD_BOXES : p.config.loader == loader;
   }
 };
 

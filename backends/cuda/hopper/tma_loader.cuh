@@ -15,7 +15,6 @@ public:
 
   CS_DEVICE void run() {
     prefetch_first_k_step();
-    wait_for_earlier_kernels();
     if (Tile::uses(p, CS_LOAD_HALO_TILES))
       load_halo_tiles();
     else
@@ -42,6 +41,7 @@ private:
 
   CS_DEVICE void load(uint32_t to, const Origin &origin, int later_frames, int channel) const {
     const cs_frame frame = cs_stream_frame(&p.conv, origin.frame + later_frames);
+    wait_for_earlier_kernels(); // this late, so that the code up to here is fetched meanwhile
     tma_load(to, p.source_maps[frame.source], corner(origin, frame, channel), boxes.full());
   }
 

@@ -126,44 +126,33 @@ struct Skew {
 // pixels.
 template <class Tile> class UnalignedTransposer {
 public:
-  CS_DEVICE explicit UnalignedTransposer(int warp) : warp(warp) {}
+  CS_DEVICE explicit UnalignedTransposer(int warp)
+      : channel(warp * kVecElements + lane_index() / 4),
+        from(channel * Box::kLineBytes + lane_index() % 4 * kWords * 4),
+        first_four(target(warp, lane_index() / 8)), fifth(target(warp, 4)) {}
 
   // Of this lane's line in any box of a frame: channels that are 8 apart have the same skew.
   CS_DEVICE Skew skew_of(const cs_conv3d &p, const Origin &origin, cs_frame frame) const {
-    const uint16_t *corner = Box::corner(p, origin, frame, warp * kVecElements + lane_index() / 4);
-    return {static_cast<uint32_t>(reinterpret_cast<uintptr_t>(corner)),
+    return {static_cast<uint32_t>(reinterpret_cast<uintptr_t>(Box::corner(p, origin, frame, channel))),
             static_cast<uint32_t>(p.sources[frame.source].row) * 2};
   }
 
-  template <bool Combines>
-  CS_DEVICE void move(uint32_t box, uint32_t halo_tile, int half, Skew skew, Skew other,
-                      bool subtracts) const {
-    constexpr int kBatch = Combines || Box::kRows % 5 ? 2 + (!Combines && Box::kRows % 3 == 0) : 5;
+  CS_DEVICE void move(uint32_t box, uint32_t halo_tile, int half, Skew skew) const {
+    constexpr int kBatch = Box::kRows % 5 ? 3 : 5;
     static_assert(Box::kRows % kBatch == 0);
-    const int lane = fresh_lane_index();
-    uint32_t from = box + (warp * kVecElements + lane / 4) * Box::kLineBytes + lane % 4 * kWords * 4;
-    // Row i of matrix m is pixel 2m + i % 2 of the lanes whose index is i / 2 modulo 4.
-    const int column = lane % 8 / 2 * 2 * kWords + lane % 2;
-    Target first_four = target(box, halo_tile + half * 32, column + lane / 8 * 2),
-           fifth = target(box, halo_tile + half * 32, column + 8);
+    Target four = first_four.within(box, halo_tile + half * 32),
+           one = fifth.within(box, halo_tile + half * 32);
+    uint32_t line = box + from;
 #pragma unroll 1
     for (int top = 0; top < Box::kRows; top += kBatch) {
       uint32_t words[kBatch][kWords];
       CS_UNROLL
-      for (int i = 0; i < kBatch; i++, from += Box::kRowBytes) {
-        load_pixels(from, skew, words[i]);
-        if constexpr (Combines) {
-          uint32_t others[kWords];
-          load_pixels(from + Box::kToSecond, other, others);
-          CS_UNROLL
-          for (int m = 0; m < kWords; m++)
-            combine(words[i][m], others[m], subtracts);
-        }
-      }
+      for (int i = 0; i < kBatch; i++, line += Box::kRowBytes, skew.bytes += skew.row_bytes)
+        load_pixels(line, skew.bytes, words[i]);
       CS_UNROLL
       for (int i = 0; i < kBatch; i++) {
-        store_matrices<true>(first_four.next(), {words[i][0], words[i][1], words[i][2], words[i][3]});
-        store_matrix_transposed(fifth.next(), words[i][4]);
+        store_matrices<true>(four.next(), {words[i][0], words[i][1], words[i][2], words[i][3]});
+        store_matrix_transposed(one.next(), words[i][4]);
       }
     }
   }
@@ -172,40 +161,45 @@ private:
   using Box = UnalignedBox<Tile>;
   static constexpr int kWords = 5; // odd, so that the four lanes of a line start in different banks
   static_assert(4 * 2 * kWords >= Box::kColumns);
-  const int warp;
 
-  // Where one column's pixels go, row after row.
+  // Where one column's pixels go, row after row. With no step, that is a spare vector of the box.
   struct Target {
-    uint32_t address, step, swizzle_mask;
+    uint32_t address, step;
+
+    CS_DEVICE Target within(uint32_t box, uint32_t halo_tile) const {
+      return {address + (step ? halo_tile : box), step};
+    }
 
     CS_DEVICE uint32_t next() {
-      const uint32_t here = address ^ (address >> 3 & swizzle_mask);
+      const uint32_t here = address ^ (address >> 3 & (step ? kSwizzleMask<CS_K_BLOCK_BYTES> : 0));
       address += step;
       return here;
     }
   };
 
-  // The lanes make 40 columns, and stmatrix must put them all somewhere. Those past the halo tile's go to the
-  // spare vectors of the box's lines.
-  CS_DEVICE Target target(uint32_t box, uint32_t halo_tile, int column) const {
+  const int channel;
+  const uint32_t from;
+  const Target first_four, fifth;
+
+  // Row i of matrix m is pixel 2m + i % 2 of the lanes whose index is i / 2 modulo 4. That makes 40 columns,
+  // and stmatrix must put them all somewhere: those past the halo tile's go to the box's spare vectors.
+  static CS_DEVICE Target target(int warp, int matrix) {
     const auto order = transposed_order<Tile>();
+    const uint32_t column = lane_index() % 8 / 2 * 2 * kWords + 2 * matrix + lane_index() % 2;
     if (column >= Box::kColumns)
-      return {box + ((column - Box::kColumns) * kBuilderWarps + warp) * Box::kLineBytes + Box::kSpareVec, 0,
-              0};
-    return {halo_tile + column * order.column_step * CS_K_BLOCK_BYTES + warp * 16,
-            static_cast<uint32_t>(order.row_step * CS_K_BLOCK_BYTES), kSwizzleMask<CS_K_BLOCK_BYTES>};
+      return {((column - Box::kColumns) * kBuilderWarps + warp) * Box::kLineBytes + Box::kSpareVec, 0};
+    return {column * order.column_step * CS_K_BLOCK_BYTES + warp * 16,
+            static_cast<uint32_t>(order.row_step * CS_K_BLOCK_BYTES)};
   }
 
-  // Moves the skew on to the next row.
-  static CS_DEVICE void load_pixels(uint32_t line, Skew &skew, uint32_t (&words)[kWords]) {
+  static CS_DEVICE void load_pixels(uint32_t line, uint32_t skew, uint32_t (&words)[kWords]) {
     uint32_t loaded[kWords + 1];
     CS_UNROLL
     for (int m = 0; m <= kWords; m++)
-      loaded[m] = load_shared_word(line + (skew.bytes & 12) + 4 * m);
+      loaded[m] = load_shared_word(line + (skew & 12) + 4 * m);
     CS_UNROLL
     for (int m = 0; m < kWords; m++)
-      words[m] = __funnelshift_r(loaded[m], loaded[m + 1], skew.bytes * 8);
-    skew.bytes += skew.row_bytes;
+      words[m] = __funnelshift_r(loaded[m], loaded[m + 1], skew * 8); // the count wraps at 32 bits
   }
 };
 

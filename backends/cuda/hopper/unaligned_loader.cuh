@@ -15,17 +15,7 @@ public:
   CS_DEVICE void run() {
     wait_for_earlier_kernels();
     for_each_k_step<Tile>(p, work, [&](const Origin &origin, const Pass &pass, int k_block) {
-#pragma unroll 1
-      for (int half = 0; half < halves_of(p, k_block); half++, boxes.advance()) {
-        boxes.wait_empty();
-#pragma unroll 1
-        for (int i = 0; i < (pass.other_sign ? 2 : 1); i++)
-          load(boxes.data() + i * Box::kToSecond, origin,
-               cs_stream_frame(&p.conv, origin.frame + (i ? pass.other_frame : pass.frame)),
-               k_block * CS_K_BLOCK + half * CS_BOX_CHANNELS);
-        boxes.full().await_copies();
-        arrive_together(boxes.full());
-      }
+      load(origin, cs_stream_frame(&p.conv, origin.frame + pass.frame), k_block);
     });
   }
 
@@ -39,24 +29,24 @@ private:
 
   // Eight lanes take a line, and each copies the aligned vector around one of its pixels. Lanes that would
   // pass the frame's edge stay on its outermost pixel, so every vector has a pixel of the tensor in it.
-  CS_DEVICE void load(uint32_t box, const Origin &origin, cs_frame frame, int first_channel) const {
+  CS_DEVICE void load(const Origin &origin, cs_frame frame, int k_block) {
     const cs_conv3d &c = p.conv;
     const cs_volume &source = c.sources[frame.source];
-    const int lane = fresh_lane_index(), vec = lane % kLineLanes, channel = lane / kLineLanes;
+    const int vec = lane_index() % kLineLanes, line = lane_index() / kLineLanes,
+              channel = k_block * CS_K_BLOCK + line;
     const cs_range rows = part_inside(c.rows, origin.row, Box::kRows),
                    columns = part_inside(c.columns, origin.column, Box::kColumns);
-    const int channels =
-        origin.batch < c.size.batch ? static_cast<int>(c.in_channels) - first_channel - channel : 0;
-    const uint16_t *pixel = Box::corner(c, origin, frame, first_channel + channel) + rows.begin * source.row +
-                            min(max(vec * kVecElements, columns.begin), columns.end - 1);
-    uint32_t to = box + rows.begin * Box::kRowBytes + channel * Box::kLineBytes + vec * 16;
+    int channels = origin.batch < c.size.batch ? static_cast<int>(c.in_channels) - channel : 0;
+    const uint16_t *top = Box::corner(c, origin, frame, channel) + rows.begin * source.row +
+                          min(max(vec * kVecElements, columns.begin), columns.end - 1);
+    const uint16_t *bottom =
+        top + (Box::kRows - 1) * source.row + (CS_K_BLOCK - kChannelsAtOnce) * source.channel;
     const uint16_t *first = static_cast<const uint16_t *>(source.data), *last = p.last_elements[frame.source];
-    const bool is_near_an_end = pixel < first + kVecElements ||
-                                pixel + (rows.end - 1 - rows.begin) * source.row +
-                                        (CS_BOX_CHANNELS - kChannelsAtOnce) * source.channel + kVecElements >
-                                    last;
+    const bool is_near_an_end = __any_sync(kAllLanes, top<first + kVecElements | bottom + kVecElements> last);
 
     const auto each_line = [&](auto copy) {
+      const uint16_t *pixel = top;
+      uint32_t to = boxes.data() + rows.begin * Box::kRowBytes + line * Box::kLineBytes + vec * 16;
 #pragma unroll 1
       for (int row = rows.begin; row < rows.end; row++, to += Box::kRowBytes, advance(pixel, source.row)) {
         const uint16_t *from = pixel;
@@ -66,18 +56,25 @@ private:
           copy(to + i * Box::kLineBytes, vec_around(from), i < channels);
       }
     };
-    const bool is_careful = __any_sync(kAllLanes, is_near_an_end);
-    if (vec < Box::kLineVecs && !is_careful)
-      each_line(
-          [](uint32_t at, const uint16_t *from, bool exists) { copy_async_or_zeros(at, from, exists); });
-    else if (vec < Box::kLineVecs)
-      each_line([&](uint32_t at, const uint16_t *from, bool exists) {
-        if (exists && (from < first || from + kVecElements - 1 > last))
-          copy_within(at, from, first, last);
-        else
-          copy_async_or_zeros(at, from, exists);
-      });
-    __syncwarp();
+#pragma unroll 1
+    for (int half = 0; half < halves_of(p, k_block); half++, boxes.advance()) {
+      boxes.wait_empty();
+      if (vec < Box::kLineVecs && !is_near_an_end)
+        each_line(
+            [](uint32_t to, const uint16_t *from, bool exists) { copy_async_or_zeros(to, from, exists); });
+      else if (vec < Box::kLineVecs)
+        each_line([&](uint32_t to, const uint16_t *from, bool exists) {
+          if (exists && (from < first || from + kVecElements - 1 > last))
+            copy_within(to, from, first, last);
+          else
+            copy_async_or_zeros(to, from, exists);
+        });
+      __syncwarp();
+      boxes.full().await_copies();
+      arrive_together(boxes.full());
+      advance(top, CS_BOX_CHANNELS * source.channel);
+      channels -= CS_BOX_CHANNELS;
+    }
   }
 
   static CS_DEVICE const uint16_t *vec_around(const uint16_t *element) {

@@ -15,8 +15,8 @@ template <class Tile> CS_DEVICE void load_weights(const Params &p, Shared shared
 #pragma unroll 1
   for (int i = 0; i < scheduler.kLead; i++)
     scheduler.post();
-  wait_for_earlier_kernels();
   work.each([&](Span span) {
+    wait_for_earlier_kernels();
     const int channel = work.origin().channel,
               map_row = p.packed_weights ? channel / CS_SWIZZLE_ROWS : channel;
     for_each_k_step<Tile>(p, span, [&](const Pass &pass, int k_block) {
