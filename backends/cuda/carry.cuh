@@ -19,28 +19,32 @@ CS_DEVICE int carry_frame(const cs_conv3d &p, const Origin &origin, int t, int k
   return has_turn && has_duty ? t - static_cast<int>(p.size.frame) : -1;
 }
 
-// Copies a tile's share of `from` (see window.cuh) to cache_out. `at` has the tile's batch, row and column,
-// the frame of cache_out, and the first input channel in `from`.
+// A tile's share of cache_out, at its first frame and channel.
+template <class HaloTile> CS_DEVICE Window carry_window(const cs_conv3d &p, const Origin &tile) {
+  const cs_range rows = cs_carried_range(p.rows, tile.row, HaloTile::kRows - CS_HALO),
+                 columns = cs_carried_range(p.columns, tile.column, HaloTile::kColumns - CS_HALO);
+  const int top = tile.row - cs_leading_padding(p.rows), left = tile.column - cs_leading_padding(p.columns);
+  return {&p.cache_out,
+          cs_at(&p.cache_out, tile.batch, 0, 0, rows.begin, columns.begin),
+          {rows.begin - top, rows.end - top},
+          {columns.begin - left, columns.end - left},
+          static_cast<int>(p.in_channels),
+          false};
+}
+
+// `to` is the tile's carry_window(), moved to the frame and the channels in `from`.
 template <int Threads, class Source>
-CS_DEVICE void write_carry(const cs_conv3d &p, cs_layout layout, const Source &from, const Origin &at,
+CS_DEVICE void write_carry(const cs_conv3d &p, cs_layout layout, const Source &from, const Window &to,
                            int thread) {
-  const cs_range rows = cs_carried_range(p.rows, at.row, Source::kRows - CS_HALO),
-                 columns = cs_carried_range(p.columns, at.column, Source::kColumns - CS_HALO);
-  const int top = at.row - cs_leading_padding(p.rows), left = at.column - cs_leading_padding(p.columns);
-  const auto write = [&](int frame, bool zeros) {
-    const Window window = {p.cache_out,
-                           cs_at(&p.cache_out, at.batch, at.channel, frame, rows.begin, columns.begin),
-                           {rows.begin - top, rows.end - top},
-                           {columns.begin - left, columns.end - left},
-                           static_cast<int>(p.in_channels) - at.channel,
-                           zeros};
-    store_window<Threads>(from, window, layout, thread);
-    __syncwarp();
-  };
   // A lone first frame has an absent one in front of it in cache_out. No tile loads that, so it goes along.
-  if (p.size.frame < p.absent_frames)
-    write(0, true);
-  write(at.frame, false);
+  if (static_cast<int>(p.size.frame) < p.absent_frames) {
+    Window absent = to.moved(-1, 0);
+    absent.zeros = true;
+    store_window<Threads>(from, absent, layout, thread);
+    __syncwarp();
+  }
+  store_window<Threads>(from, to, layout, thread);
+  __syncwarp();
 }
 
 } // namespace convstep

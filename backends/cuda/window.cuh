@@ -10,44 +10,63 @@
 namespace convstep {
 
 struct Window {
-  const cs_volume &tensor;
+  const cs_volume *tensor;
   uint16_t *first;        // where the window's first element goes
   cs_range rows, columns; // counted from the halo's corner
   int channels;           // may be more than the source has
   bool zeros;             // write zeros, and not the source's pixels
 
+  // The same pixels, that many frames and channels further on.
+  CS_DEVICE Window moved(int frames, int by_channels) const {
+    return {tensor,
+            first + frames * tensor->frame + by_channels * tensor->channel,
+            rows,
+            columns,
+            channels - by_channels,
+            zeros};
+  }
+
   CS_DEVICE int height() const { return rows.end - rows.begin; }
   CS_DEVICE int width() const { return columns.end - columns.begin; }
 };
 
-// Source and tensor have the same aligned layout. Each thread walks down the rows with 16 bytes.
+// Source and tensor have the same aligned layout. A thread walks down the rows with 16 bytes, and then moves
+// on to other channels if they are planar, or else to other columns.
 template <int Threads, class Source>
-CS_DEVICE void store_vecs(const Source &from, const Window &to, int thread) {
-  constexpr int kBatch = Source::kRowsInFlight, kVecs = Source::kChannels / kVecElements;
+CS_DEVICE void store_vecs(const Source &from, const Window &to, unsigned thread) {
+  constexpr bool kPlanar = Source::kPlanar;
+  constexpr int kBatch = Source::kRowsInFlight, kRows = Source::kRows - CS_HALO;
+  constexpr int kVecs = kPlanar ? 4 : Source::kChannels / kVecElements, kStep = Threads / kVecs;
+  static_assert(kRows % kBatch == 0 && (!kPlanar || Threads == kWarp));
+  // Eight lanes read at once. Planar lines that are four channels apart share no bank.
+  int channel = kPlanar ? thread / 4 % 2 * 4 + thread / 8 : thread % kVecs * kVecElements;
+  int column = kPlanar ? thread % kVecs * kVecElements : thread / kVecs;
+  const int channels = min(to.channels, Source::kChannels);
+  const cs_volume &tensor = *to.tensor;
+  uint16_t *first =
+      to.first + (kPlanar ? channel * tensor.channel + column : column * tensor.column + channel);
 #pragma unroll 1
-  for (unsigned i = thread; i < (Source::kPlanar ? 4 * Source::kChannels : to.width() * kVecs);
-       i += Threads) {
-    // Eight lanes read at once. Planar lines that are four channels apart share no bank.
-    const int channel = Source::kPlanar ? i / 32 * 8 + i / 4 % 2 * 4 + i / 8 % 4 : i % kVecs * kVecElements;
-    const int column = Source::kPlanar ? i % 4 * kVecElements : i / kVecs;
-    if (channel >= to.channels || column >= to.width())
-      continue;
-    uint16_t *out = to.first + channel * to.tensor.channel + column * to.tensor.column;
+  for (; channel < channels && column < to.width(); (kPlanar ? channel : column) += kStep) {
+    const auto load = [&](int row) {
+      return to.zeros ? Vec128{}
+                      : load_shared(from.address(to.rows.begin + row, to.columns.begin + column, channel));
+    };
+    uint16_t *out = first;
 #pragma unroll 1
-    for (int done = to.rows.begin; done < to.rows.end; done += kBatch) {
-      // A batch that would pass the source's last row starts earlier, so that no load needs a condition.
-      const int top = min(done, Source::kRows - kBatch);
+    for (int top = 0; top < kRows; top += kBatch) {
       Vec128 vecs[kBatch];
-      advance(out, (top - done) * to.tensor.row);
       CS_UNROLL
       for (int row = 0; row < kBatch; row++)
-        vecs[row] =
-            to.zeros ? Vec128{} : load_shared(from.address(top + row, to.columns.begin + column, channel));
+        vecs[row] = load(top + row);
       CS_UNROLL
-      for (int row = 0; row < kBatch; row++, advance(out, to.tensor.row))
-        if (top + row < to.rows.end)
+      for (int row = 0; row < kBatch; row++, advance(out, tensor.row))
+        if (row < to.height() - top)
           store_past_caches(out, vecs[row]);
     }
+#pragma unroll 1
+    for (int row = kRows; row < to.height(); row++, advance(out, tensor.row)) // a window may include the halo
+      store_past_caches(out, load(row));
+    advance(first, kStep * (kPlanar ? tensor.channel : tensor.column));
   }
 }
 
@@ -65,7 +84,7 @@ CS_DEVICE void store_transposed(const Source &from, const Window &to, int thread
        first += Threads / kWarp * kVecElements) {
     const int channel = first + lane / 4;
     const int end = channel < to.channels && column < to.width() ? to.rows.end - row : 0;
-    uint16_t *out = to.first + channel * to.tensor.channel + row * to.tensor.row + column;
+    uint16_t *out = to.first + channel * to.tensor->channel + row * to.tensor->row + column;
 #pragma unroll 1
     for (int top = to.rows.begin; top < to.rows.end; top += 2 * kBatch) {
       Vec128 vecs[kBatch];
@@ -74,7 +93,7 @@ CS_DEVICE void store_transposed(const Source &from, const Window &to, int thread
         vecs[i] = load_matrices<true>(from.address(min(top + 2 * i + pixel / kWidth, Source::kRows - 1),
                                                    to.columns.begin + pixel % kWidth, first));
       CS_UNROLL
-      for (int i = 0; i < kBatch; i++, advance(out, 2 * to.tensor.row))
+      for (int i = 0; i < kBatch; i++, advance(out, 2 * to.tensor->row))
         if (top + 2 * i < end)
           *reinterpret_cast<Vec128 *>(out) = vecs[i];
     }
@@ -91,19 +110,19 @@ CS_DEVICE void store_elements(const Source &from, const Window &to, int thread) 
     const int channels = to.channels - channel;
     if (column >= to.width() || channels <= 0)
       continue;
-    uint16_t *out = to.first + channel * to.tensor.channel + column * to.tensor.column;
+    uint16_t *out = to.first + channel * to.tensor->channel + column * to.tensor->column;
     const auto load = [&](int row) {
       return to.zeros ? Vec128{} : load_shared(from.address(row, to.columns.begin + column, channel));
     };
     const auto all_rows = [&](int count) {
       Vec128 next = load(to.rows.begin);
 #pragma unroll 1
-      for (int row = to.rows.begin; row < to.rows.end; row++, advance(out, to.tensor.row)) {
+      for (int row = to.rows.begin; row < to.rows.end; row++, advance(out, to.tensor->row)) {
         const Vec128 vec = next;
         next = load(min(row + 1, Source::kRows - 1)); // a row ahead, to hide its latency
         uint16_t *element = out;
         CS_UNROLL
-        for (int c = 0; c < kVecElements; c++, advance(element, to.tensor.channel))
+        for (int c = 0; c < kVecElements; c++, advance(element, to.tensor->channel))
           if (c < count)
             store_element(element, vec.word[c / 2] >> c % 2 * 16);
       }

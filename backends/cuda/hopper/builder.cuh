@@ -129,11 +129,10 @@ private:
   template <int Threads> CS_DEVICE void publish(int carry_frame, int k_block) {
     arrive_together(halo_tiles.full());
     if (!Tile::kPairs && carry_frame >= 0) {
-      const Origin origin = work.origin();
+      const Window to =
+          carry_window<HaloTile>(p.conv, work.origin()).moved(carry_frame, k_block * CS_K_BLOCK);
       sync_threads<kBarrier, Threads>();
-      write_carry<Threads>(p.conv, p.config.carry_layout, halo_tile(),
-                           {origin.batch, carry_frame, origin.row, origin.column, k_block * CS_K_BLOCK},
-                           thread_index());
+      write_carry<Threads>(p.conv, p.config.carry_layout, halo_tile(), to, thread_index());
       sync_threads<kBarrier, Threads>(); // for racecheck, which does not let lane 0 arrive for its whole warp
     }
     arrive_together(halo_tiles.empty());

@@ -81,40 +81,49 @@ private:
   // A box that belongs in cache_out is copied there once the next box has been asked for, so that TMA is
   // never idle. It cannot be overwritten meanwhile, since only this warp refills its stage.
   CS_DEVICE void load_boxes() {
-    Origin carry = {0, -1}; // the previous box's place in cache_out, unless its frame is negative
-    for_each_k_step<Tile>(p, work, [&](const Origin &origin, const Pass &pass, int k_block) {
-      const bool planar = is_planar<Tile>(p, cs_stream_frame(&p.conv, origin.frame + pass.frame));
-      const int frame =
-          carries_from_boxes<Tile>(p, planar) ? carry_frame<Tile>(p, origin, pass, k_block) : -1;
+    Window carry = {&p.conv.cache_out}; // the previous box's place there, if it has any channels
+    work.each([&](Span span) {
+      const Origin origin = work.origin();
+      const Window share = carry_window<typename Tile::HaloTile>(p.conv, origin);
+      for_each_k_step<Tile>(p, span, [&](const Pass &pass, int k_block) {
+        const bool planar = is_planar<Tile>(p, cs_stream_frame(&p.conv, origin.frame + pass.frame));
+        const int frame =
+            carries_from_boxes<Tile>(p, planar) ? carry_frame<Tile>(p, origin, pass, k_block) : -1;
 #pragma unroll 1
-      for (int half = 0; half < halves_of(p, k_block); half++, boxes.advance()) {
-        const int channel = k_block * CS_K_BLOCK + half * CS_BOX_CHANNELS;
-        boxes.wait_empty();
-        if (lane_index() == 0) {
-          boxes.full().arrive_expecting((planar ? PlanarBox::kBytes : ChannelsLastBox::kBytes) *
-                                        (pass.other_sign ? 2 : 1));
-          load(boxes.data(), origin, pass.frame, channel);
-          if (pass.other_sign)
-            load(boxes.data() + (planar ? PlanarBox::kToSecond : ChannelsLastBox::kToSecond), origin,
-                 pass.other_frame, channel);
+        for (int half = 0; half < halves_of(p, k_block); half++, boxes.advance()) {
+          const int channel = k_block * CS_K_BLOCK + half * CS_BOX_CHANNELS;
+          load_stage(origin, pass, planar, channel);
+          carry_previous(carry);
+          carry = share.moved(frame, channel);
+          carry.channels = frame < 0 ? 0 : carry.channels;
+          previous.move_to(boxes);
         }
-        __syncwarp();
-        carry_previous(carry);
-        carry = {origin.batch, frame, origin.row, origin.column, channel};
-        previous.move_to(boxes);
-      }
+      });
     });
     carry_previous(carry);
   }
 
-  CS_DEVICE void carry_previous(const Origin &at) const {
-    if (at.frame < 0)
+  CS_DEVICE void load_stage(const Origin &origin, const Pass &pass, bool planar, int channel) const {
+    boxes.wait_empty();
+    if (lane_index() == 0) {
+      boxes.full().arrive_expecting((planar ? PlanarBox::kBytes : ChannelsLastBox::kBytes) *
+                                    (pass.other_sign ? 2 : 1));
+      load(boxes.data(), origin, pass.frame, channel);
+      if (pass.other_sign)
+        load(boxes.data() + (planar ? PlanarBox::kToSecond : ChannelsLastBox::kToSecond), origin,
+             pass.other_frame, channel);
+    }
+    __syncwarp();
+  }
+
+  CS_DEVICE void carry_previous(const Window &to) const {
+    if (to.channels == 0)
       return;
     previous.wait_full();
     if (Tile::kTakesPlanar && (!Tile::kPairs || p.config.carry_layout == CS_PLANAR))
-      write_carry<kWarp>(p.conv, CS_PLANAR, PlanarBox(previous.data()), at, fresh_lane_index());
+      write_carry<kWarp>(p.conv, CS_PLANAR, PlanarBox(previous.data()), to, fresh_lane_index());
     else if (Tile::kPairs)
-      write_carry<kWarp>(p.conv, CS_CHANNELS_LAST, ChannelsLastBox(previous.data()), at, fresh_lane_index());
+      write_carry<kWarp>(p.conv, CS_CHANNELS_LAST, ChannelsLastBox(previous.data()), to, fresh_lane_index());
   }
 };
 

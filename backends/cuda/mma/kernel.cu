@@ -116,7 +116,7 @@ private:
 #pragma unroll 1
     for (int done = 0; done < channels; done += CS_K_BLOCK) {
       const Window window = {
-          p.y,
+          &p.y,
           cs_at(&p.y, origin.batch, origin.channel + done, origin.frame, origin.row, origin.column),
           {0, min(static_cast<int>(p.size.row) - origin.row, kSide)},
           {0, min(static_cast<int>(p.size.column) - origin.column, kSide)},

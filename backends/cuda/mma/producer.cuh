@@ -83,7 +83,7 @@ private:
     if (frame >= 0)
       write_carry<kProducerWarps * kWarp>(
           p, params.plan.carry_layout, shared.halo_tile(step.stage),
-          {origin.batch, frame, origin.row, origin.column, step.k_block * CS_K_BLOCK}, thread_index());
+          carry_window<HaloTile>(p, origin).moved(frame, step.k_block * CS_K_BLOCK), thread_index());
   }
 };
 
