@@ -1,4 +1,5 @@
 /* Contexts, and the memory helpers on their backends. */
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -38,9 +39,10 @@ static convstep_status open_best_backend(convstep_context *context) {
   char earlier[CS_MESSAGE_BYTES];
   (void)snprintf(earlier, sizeof earlier, "%s", convstep_last_error());
   const convstep_status status = open_backend(context, CONVSTEP_BACKEND_CUDA);
-  if (status != CONVSTEP_ERROR_UNAVAILABLE || context->device != 0)
+  if (status != CONVSTEP_ERROR_UNAVAILABLE || context->device != 0 || context->gpu_trouble == CS_BAD_DRIVER)
     return status;
-  if (context->verbose)
+  static atomic_flag warned = ATOMIC_FLAG_INIT;
+  if (context->verbose || (context->gpu_trouble == CS_OLD_CARD && !atomic_flag_test_and_set(&warned)))
     (void)fprintf(stderr, "convstep: using the CPU: %s\n", convstep_last_error());
   (void)cs_fail(CONVSTEP_OK, "%s", earlier);
   return open_backend(context, CONVSTEP_BACKEND_CPU);

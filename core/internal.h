@@ -99,6 +99,10 @@ typedef struct cs_backend {
 
 extern const cs_backend cs_cuda_backend, cs_cpu_backend, cs_reference_backend;
 
+/* Why CUDA is unavailable on a machine that has it. Its caller may well hold device pointers, which the CPU
+ * backend would read on the host. So auto fails for a driver, which can be mended, and warns for a card. */
+typedef enum cs_gpu_trouble { CS_NO_TROUBLE, CS_BAD_DRIVER, CS_OLD_CARD } cs_gpu_trouble;
+
 struct convstep_context {
   const cs_backend *backend;
   int device, threads;
@@ -107,7 +111,8 @@ struct convstep_context {
   const char *forced_kernel; /* a kernel's own name, or null */
   int forced_variant;
   char hardware[192];
-  void *state; /* the backend's own, from malloc */
+  cs_gpu_trouble gpu_trouble; /* set by a CUDA backend that fails to open */
+  void *state;                /* the backend's own, from malloc */
 };
 
 /* Points a packed weight at a copy of its bytes, which start at a multiple of CS_ALIGNMENT in both places. */

@@ -115,7 +115,8 @@ typedef struct convstep_context_options {
   const char *kernel;  /* a name from convstep_kernel_at(): run that kernel or fail; null: choose */
 } convstep_context_options;
 
-/* `options` may be null. Asking for a backend, device or kernel that is absent is an error. */
+/* `options` may be null. Asking for a backend, device or kernel that is absent is an error. So is AUTO beside
+ * an NVIDIA driver that is too old or broken; beside a card that is too old, it says so once on stderr. */
 CONVSTEP_API convstep_status convstep_context_create(const convstep_context_options *options,
                                                      convstep_context **context);
 

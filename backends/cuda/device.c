@@ -14,20 +14,36 @@ static convstep_status status_of(const char *what, cudaError_t error) {
                  "CUDA failed in %s: %s", what, cudaGetErrorString(error));
 }
 
+/* The context that the runtime uses for the device. The runtime holds on to it, so we need not. */
+static cudaError_t find_primary_context(const cs_device *device, int index, CUcontext *primary) {
+  const cudaError_t error = cudaInitDevice(index, 0, 0);
+  if (error != cudaSuccess)
+    return error;
+  CUdevice handle = 0;
+  const bool found = device->get_device(&handle, index) == CUDA_SUCCESS &&
+                     device->retain_primary(primary, handle) == CUDA_SUCCESS &&
+                     device->release_primary(handle) == CUDA_SUCCESS;
+  return found ? cudaSuccess : cudaErrorDeviceUninitialized;
+}
+
 convstep_status cs_cuda_enter(const convstep_context *context, void *stream, cs_visit *visit) {
   const cs_device *device = context->state;
   *visit = (cs_visit){.queue = {device, stream}};
-  CUcontext current = NULL;
   int index = -1;
-  if (device->get_current(&current) == CUDA_SUCCESS && current && cudaGetDevice(&index) == cudaSuccess &&
-      index == context->device)
-    return CONVSTEP_OK;
-  visit->previous = current;
-  return status_of("selecting the device", cudaSetDevice(context->device));
+  (void)device->get_current(&visit->previous);
+  /* A thread with no context yet gets the one that its own first call to the runtime would give it. */
+  if (cudaGetDevice(&index) == cudaSuccess && index == context->device)
+    return visit->previous ? CONVSTEP_OK : status_of("selecting the device", cudaSetDevice(index));
+
+  /* Through the driver, because cudaSetDevice can only be undone by starting up the caller's device. */
+  CUcontext primary = NULL;
+  CS_TRY(status_of("selecting the device", find_primary_context(device, context->device, &primary)));
+  visit->switched = device->set_current(primary) == CUDA_SUCCESS;
+  return status_of("selecting the device", visit->switched ? cudaSuccess : cudaErrorDeviceUninitialized);
 }
 
 convstep_status cs_cuda_leave(const cs_visit *visit, const char *what, cudaError_t result) {
-  if (visit->previous)
+  if (visit->switched)
     (void)visit->queue.device->set_current(visit->previous);
   return status_of(what, result);
 }
@@ -37,17 +53,35 @@ static convstep_status find_in_driver(const char *name, void *function) {
       name, cudaGetDriverEntryPointByVersion(name, function, DRIVER_API_VERSION, cudaEnableDefault, NULL));
 }
 
+/* A driver that is there and cannot be used is no reason for auto to take the CPU: see cs_gpu_trouble. */
+static convstep_status explain_absence(convstep_context *context, cudaError_t error) {
+  const char *const start = "backend cuda is unavailable",
+                    *const way_out = "or set CONVSTEP_BACKEND=cpu to run on the CPU";
+  int driver = 0; /* the newest CUDA that it serves */
+  (void)cudaGetLastError();
+  (void)cudaDriverGetVersion(&driver);
+  if (error == cudaErrorInsufficientDriver && driver == 0)
+    return cs_fail(CONVSTEP_ERROR_UNAVAILABLE, "%s: no NVIDIA driver is installed", start);
+  if (error == cudaErrorInsufficientDriver) {
+    context->gpu_trouble = CS_BAD_DRIVER;
+    return cs_fail(
+        CONVSTEP_ERROR_UNAVAILABLE,
+        "%s: the NVIDIA driver is for CUDA %d.%d, and this build needs one for CUDA %d. Update it, %s", start,
+        driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000, way_out);
+  }
+  if (error == cudaErrorSystemDriverMismatch || error == cudaErrorCompatNotSupportedOnDevice) {
+    context->gpu_trouble = CS_BAD_DRIVER;
+    return cs_fail(CONVSTEP_ERROR_UNAVAILABLE, "%s: %s. Repair the driver, %s", start,
+                   cudaGetErrorString(error), way_out);
+  }
+  return cs_fail(CONVSTEP_ERROR_UNAVAILABLE, "%s: %s", start, cudaGetErrorString(error));
+}
+
 static convstep_status open_device(convstep_context *context) {
   int count = 0;
   const cudaError_t error = cudaGetDeviceCount(&count);
-  if (error != cudaSuccess) {
-    (void)cudaGetLastError();
-    if (error == cudaErrorInsufficientDriver)
-      return cs_fail(CONVSTEP_ERROR_UNAVAILABLE,
-                     "backend cuda is unavailable: no NVIDIA driver for CUDA %d is installed",
-                     CUDART_VERSION / 1000);
-    return cs_fail(CONVSTEP_ERROR_UNAVAILABLE, "backend cuda is unavailable: %s", cudaGetErrorString(error));
-  }
+  if (error != cudaSuccess)
+    return explain_absence(context, error);
   if (context->device >= count)
     return cs_fail(CONVSTEP_ERROR_UNAVAILABLE, "device is %d, but CUDA has %d", context->device, count);
   struct cudaDeviceProp card;
@@ -58,12 +92,17 @@ static convstep_status open_device(convstep_context *context) {
                       /* Newer cards run compute_80 code, which lacks the wait that this needs. */
                       .overlaps_launches = card.major == 9,
                       .reaches_host_memory = card.pageableMemoryAccess};
-  if (device.capability < OLDEST_CAPABILITY)
+  if (device.capability < OLDEST_CAPABILITY) {
+    context->gpu_trouble = CS_OLD_CARD;
     return cs_fail(CONVSTEP_ERROR_UNAVAILABLE, "backend cuda needs compute capability 8.0, but %s has %d.%d",
                    card.name, card.major, card.minor);
+  }
   CS_TRY(find_in_driver("cuTensorMapEncodeTiled", &device.encode_tensor_map));
   CS_TRY(find_in_driver("cuCtxGetCurrent", &device.get_current));
   CS_TRY(find_in_driver("cuCtxSetCurrent", &device.set_current));
+  CS_TRY(find_in_driver("cuDeviceGet", &device.get_device));
+  CS_TRY(find_in_driver("cuDevicePrimaryCtxRetain", &device.retain_primary));
+  CS_TRY(find_in_driver("cuDevicePrimaryCtxRelease", &device.release_primary));
 
   context->state = malloc(sizeof device);
   if (!context->state)

@@ -21,6 +21,9 @@ typedef struct cs_device {
   PFN_cuTensorMapEncodeTiled_v12000 encode_tensor_map;
   PFN_cuCtxGetCurrent_v4000 get_current;
   PFN_cuCtxSetCurrent_v4000 set_current;
+  PFN_cuDeviceGet_v2000 get_device;
+  PFN_cuDevicePrimaryCtxRetain_v7000 retain_primary;
+  PFN_cuDevicePrimaryCtxRelease_v11000 release_primary;
 } cs_device;
 
 typedef struct cs_queue {
@@ -31,7 +34,8 @@ typedef struct cs_queue {
 /* The context's device is current from cs_cuda_enter to cs_cuda_leave, and the caller's own afterwards. */
 typedef struct cs_visit {
   cs_queue queue;
-  CUcontext previous; /* null if there is nothing to restore */
+  bool switched;
+  CUcontext previous; /* null on a thread that had none */
 } cs_visit;
 
 convstep_status cs_cuda_enter(const convstep_context *context, void *stream, cs_visit *visit);
