@@ -4,7 +4,7 @@ pkg_check_modules(CRITERION REQUIRED IMPORTED_TARGET criterion)
 add_executable(convstep_tests
   kernels.c test_allocations.c test_arguments.c test_availability.c test_conv1d.c test_conv3d.c
   test_conv3d_bits.c test_cuda_tour.c test_elements.c test_fast_math.c test_large.c test_limits.c
-  test_norm_silu.c test_process.c test_worked_examples.c)
+  test_norm_silu.c test_process.c test_verdict.c test_worked_examples.c)
 target_include_directories(convstep_tests SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
 target_link_libraries(convstep_tests PRIVATE convstep_harness PkgConfig::CRITERION ${CMAKE_DL_LIBS})
 
@@ -18,6 +18,15 @@ foreach(name malloc calloc posix_memalign free fopen hwloc_topology_init hwloc_t
              hwloc_topology_destroy hwloc_bitmap_alloc hwloc_bitmap_free hwloc_get_cpubind)
   target_link_options(convstep_tests PRIVATE LINKER:--wrap=${name})
 endforeach()
+
+if(CONVSTEP_CUDA)
+  target_sources(convstep_tests PRIVATE test_cuda_device.c)
+  target_include_directories(convstep_tests SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  foreach(name DeviceGetAttribute DriverGetVersion GetDevice GetDeviceCount GetDeviceProperties
+               GetDeviceProperties_v2 GetDriverEntryPointByVersion InitDevice SetDevice StreamSynchronize)
+    target_link_options(convstep_tests PRIVATE LINKER:--wrap=cuda${name})
+  endforeach()
+endif()
 
 # These link only with clang: see fuzz/run.sh.
 foreach(name contexts shapes steps)

@@ -3,7 +3,8 @@ target_include_directories(convstep_harness PUBLIC harness command ${PROJECT_SOU
 target_link_libraries(convstep_harness PUBLIC convstep_static m PRIVATE OpenMP::OpenMP_C)
 
 add_executable(convstep_command
-  command/bench.c command/check.c command/demo.c command/info.c command/main.c command/meter_cpu.c command/table.c)
+  command/bench.c command/check.c command/demo.c command/info.c command/main.c command/meter_cpu.c
+  command/options.c command/table.c)
 set_target_properties(convstep_command PROPERTIES
   OUTPUT_NAME convstep RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} LINKER_LANGUAGE C)
 target_link_libraries(convstep_command PRIVATE convstep_harness OpenMP::OpenMP_C)

@@ -51,12 +51,16 @@ static void convert(choices *c, const convstep_context *context) {
   must(convstep_free(context, memory));
 }
 
-static void describe_dense(choices *c) {
+static void describe_views(choices *c) {
   int64_t shape[CONVSTEP_MAX_RANK];
   for (int i = 0; i < CONVSTEP_MAX_RANK; i++)
     shape[i] = number(c, 0, 9);
   const int32_t rank = (int32_t)number(c, 0, 6);
-  const convstep_tensor view = convstep_dense(NULL, CONVSTEP_BF16, rank, OR_NULL(shape));
+  const convstep_tensor whole =
+      (pick(c, 2) ? convstep_channels_last : convstep_dense)(NULL, CONVSTEP_BF16, rank, OR_NULL(shape));
+  const int32_t dimension = (int32_t)number(c, 0, 5);
+  const int64_t first = number(c, 0, 9), count = number(c, 0, 9);
+  const convstep_tensor view = convstep_slice(whole, dimension, first, count);
   if (view.rank != rank && view.rank != 0)
     fail("rank %d became %d", rank, view.rank);
 }
@@ -76,7 +80,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     fail("the status and the context disagree");
   ask(c, context);
   convert(c, context);
-  describe_dense(c);
+  describe_views(c);
   convstep_context_destroy(context);
   free(theirs);
   free(name);

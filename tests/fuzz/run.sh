@@ -12,6 +12,7 @@ cmake --build build-fuzz --target "${fuzzers[@]/#/fuzz_}"
 cd build-fuzz
 mkdir -p "${fuzzers[@]/#/corpus/}"
 printf '1,65536,64,2,96,96' >corpus/shapes/conv3d
+printf '1,65536,2,96,96' >corpus/shapes/norm_silu
 printf '(1073741824, 341)' >corpus/shapes/conv1d
 for fuzzer in "${fuzzers[@]}"; do
   if ! ASAN_OPTIONS=allocator_may_return_null=1 "tests/fuzz_$fuzzer" "corpus/$fuzzer" -max_total_time="$seconds" \

@@ -11,6 +11,8 @@ static convstep_tensor dense(int rank, const int64_t *sizes) {
 
 static step_args args_for(const shape *s) {
   const int64_t *n = s->sizes;
+  if (s->operation == CONVSTEP_NORM_SILU)
+    return (step_args){.norm = {sizeof(convstep_norm_silu_args), dense(5, n), dense(1, n + 1), dense(5, n)}};
   if (s->operation == CONVSTEP_CONV1D) {
     const convstep_tensor x = dense(2, n), state = dense(3, (int64_t[]){n[0], n[1], 3});
     return (step_args){.conv1d = {sizeof(convstep_conv1d_args), x, state, dense(2, (int64_t[]){n[1], 4}),

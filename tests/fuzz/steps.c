@@ -28,19 +28,30 @@ static convstep_tensor tensor(choices *c, convstep_dtype dtype, int rank, const 
 #define TENSOR(dtype, ...) tensor(c, dtype, CS_COUNT(((int64_t[]){__VA_ARGS__})), (int64_t[]){__VA_ARGS__})
 #define OPTIONAL(...) (pick(c, 2) ? TENSOR(__VA_ARGS__) : (convstep_tensor){0})
 
+static int64_t with_border(int64_t side, convstep_fill padding) {
+  return (int64_t)((uint64_t)side + (padding == CONVSTEP_FILL_NONE ? 2 : 0));
+}
+
 static void describe_conv3d(choices *c, convstep_conv3d_args *a) {
   const convstep_dtype dtype = CONVSTEP_BF16 + pick(c, 2);
   const int64_t b = number(c, 1, 2), in = number(c, 1, 18), out = number(c, 1, 18), t = number(c, 1, 3),
                 h = number(c, 1, 4), w = number(c, 1, 9), cached = number(c, 0, 2);
-  a->x = TENSOR(dtype, b, in, t, h, w);
-  a->cache = OPTIONAL(dtype, b, in, cached, h, w);
-  a->weight = TENSOR(dtype, out, in, 3, 3, 3);
+  a->padding = (convstep_fill)number(c, 0, 3);
+  a->has_column_padding = pick(c, 2);
+  a->column_padding = a->has_column_padding || rarely(c) ? (convstep_fill)number(c, 0, 3) : 0;
+  const int64_t rows = with_border(h, a->padding),
+                columns = with_border(w, a->has_column_padding ? a->column_padding : a->padding);
+  const bool per_frame = pick(c, 4) == 3;
+  a->x = TENSOR(dtype, b, in, t, rows, columns);
+  a->weight = TENSOR(dtype, out, in, per_frame ? 1 : 3, 3, 3);
   a->bias = OPTIONAL(dtype, out);
   a->residual = OPTIONAL(dtype, b, out, t, h, w);
   a->y = TENSOR(dtype, b, out, t, h, w);
-  a->cache_out = OPTIONAL(dtype, b, in, 2, h, w);
+  if (!per_frame || rarely(c)) {
+    a->cache = OPTIONAL(dtype, b, in, cached, rows, columns);
+    a->cache_out = OPTIONAL(dtype, b, in, 2, rows, columns);
+  }
   a->history = (convstep_fill)number(c, 0, 1);
-  a->padding = (convstep_fill)number(c, 0, 1);
   a->math = (convstep_math)number(c, 0, 1);
 }
 
@@ -76,6 +87,7 @@ static void describe_norm(choices *c, convstep_norm_silu_args *a) {
   a->x = TENSOR(dtype, b, channels, t, h, w);
   a->gamma = TENSOR(dtype, channels);
   a->y = TENSOR(dtype, b, channels, t, h, w);
+  a->activation = (convstep_activation)number(c, 0, 1);
 }
 
 static void spoil(choices *c, convstep_tensor **views, int count) {

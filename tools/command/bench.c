@@ -26,11 +26,11 @@ static bool measure(table *out, const shape *size, staged *s, const sample *want
 
   const convstep_context_info about = describe_context(s->context);
   const meter *m = meter_for(about.backend);
-  const double work = work_of(size), seconds = right ? m->time(run_once, s) : NAN,
+  const double work = work_of(s->source), seconds = right ? m->time(run_once, s) : NAN,
                unit = is_conv3d ? 1e12 : 1e9;
   const double limit = is_conv3d ? m->peak_flops(s->plan.kernel, about.threads)
                                  : m->copy_rate((size_t)work / 2, about.threads);
-  char text[SHAPE_TEXT];
+  char text[SHAPE_TEXT], reason[CS_EXPLANATION_BYTES];
   add_row(out, (cell[]){{operation_name(size->operation)},
                         {shape_text(size, text)},
                         {s->plan.kernel},
@@ -41,7 +41,11 @@ static bool measure(table *out, const shape *size, staged *s, const sample *want
                         {is_conv3d ? "TFLOP/s" : "GB/s"},
                         {.number = work / seconds / limit},
                         {.number = (double)s->plan.workspace_bytes / 1e6},
-                        {right ? "ok" : "MISS"}});
+                        {right ? "ok" : "MISS"},
+                        {want->whole ? "all" : "sample"},
+                        {right ? NULL : explain(&v, want, reason)}});
+  if (!right)
+    add_note(out, reason);
   if (mean)
     *mean = (tally){mean->log_speed + log(work / seconds / unit), mean->log_limit + log(limit / unit),
                     mean->count + 1};
@@ -56,6 +60,7 @@ static bool measure_variants(table *out, const request *r, const convstep_contex
     if (!k.is_variant || k.unavailable || k.operation != size->operation)
       continue;
     convstep_context *forced = open_context(describe_context(context).backend, k.name, r->threads);
+    renew_trial(r, size, t);
     staged s;
     if (stage(forced, t, &s) == CONVSTEP_OK) {
       passed = measure(out, size, &s, want, NULL) && passed;
@@ -78,16 +83,19 @@ int run_bench(const request *r) {
                                    {"of_limit", 8, "%.3f"},
                                    {"workspace_mb", 12, "%.1f"},
                                    {"verdict"},
+                                   {"outputs", .kind = JSON_ONLY},
+                                   {"reason", .kind = JSON_ONLY},
                                    {0}};
   convstep_context *context = open_requested(r);
   table out = begin_table(columns, r->json);
-  tally means[2] = {0};
-  bool passed = true;
+  tally means[CONVSTEP_NORM_SILU + 1] = {0};
+  bool passed = true, sampled = false;
   for (const shape *size = r->shapes; size < r->shapes + r->shape_count; size++) {
     char text[SHAPE_TEXT];
     show_progress((int)(size - r->shapes), r->shape_count, shape_text(size, text));
     trial t = trial_for(r, size);
-    sample want = expect(&t);
+    sample want = expect_on(&t, r->full, r->threads);
+    sampled = sampled || !want.whole;
     staged s;
     must(stage(context, &t, &s));
     passed = measure(&out, size, &s, &want, &means[size->operation]) && passed;
@@ -97,7 +105,7 @@ int run_bench(const request *r) {
     sample_free(&want);
     trial_free(&t);
   }
-  for (convstep_operation operation = CONVSTEP_CONV3D; operation <= CONVSTEP_CONV1D; operation++) {
+  for (convstep_operation operation = CONVSTEP_CONV3D; operation <= CONVSTEP_NORM_SILU; operation++) {
     const tally *m = &means[operation];
     if (m->count > 1)
       add_row(&out, (cell[]){{operation_name(operation)},
@@ -110,9 +118,13 @@ int run_bench(const request *r) {
                              {operation == CONVSTEP_CONV3D ? "TFLOP/s" : "GB/s"},
                              {.number = exp((m->log_speed - m->log_limit) / m->count)},
                              {.number = NAN},
+                             {0},
+                             {0},
                              {0}});
   }
   end_table(&out);
+  if (sampled)
+    mention_samples();
   convstep_context_destroy(context);
   return !passed;
 }

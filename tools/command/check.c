@@ -1,7 +1,7 @@
 /* convstep check */
+#include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
-#include <string.h>
 #include <strings.h>
 
 #include "request.h"
@@ -9,105 +9,163 @@
 #include "staging.h"
 #include "table.h"
 
-enum { BACKENDS = 2, MAX_RESULTS = 64 };
+enum { BACKENDS = 2, LIST_BYTES = 256 };
 
+static const column columns[] = {{"operation", 9},
+                                 {"shape", 22},
+                                 {"backend", 7},
+                                 {"kernel", 12},
+                                 {"error", 8, "%.2e"},
+                                 {"worst_ulp", 9, "%.2f"},
+                                 {"other_backend", 13, "%.2e"},
+                                 {"carry", 7},
+                                 {"outputs", 7},
+                                 {"verdict"},
+                                 {"gate", 0, "%g", JSON_ONLY},
+                                 {"wrong", .kind = JSON_LITERAL},
+                                 {"box", .kind = JSON_LITERAL},
+                                 {"worst_index", .kind = JSON_LITERAL},
+                                 {"got", 0, "%g", JSON_ONLY},
+                                 {"want", 0, "%g", JSON_ONLY},
+                                 {"carry_index", .kind = JSON_LITERAL},
+                                 {"reason", .kind = JSON_ONLY},
+                                 {0}};
+
+/* The checking of one shape. */
 typedef struct {
-  int backend;
-  const char *kernel;
-  sample got; /* no values if the kernel declined */
-} result;
+  const request *request;
+  const shape *shape;
+  convstep_context *const *contexts; /* null for a backend that is not checked */
+  trial trial;
+  sample want;
+  /* Each backend's best kernel that takes the shape, by its index, and what it gave. */
+  int best_index[BACKENDS];
+  sample best[BACKENDS];
+} checking;
 
-static bool is_wanted(const request *r, const convstep_kernel_info *k, convstep_operation operation) {
-  return k->operation == operation &&
+static bool is_wanted(const checking *c, const convstep_kernel_info *k) {
+  const request *r = c->request;
+  return k->operation == c->shape->operation &&
          (r->kernel ? strcasecmp(r->kernel, k->name) == 0 : r->variants || !k->is_variant);
 }
 
-static sample run_kernel(const request *r, convstep_backend backend, const char *kernel, trial *t,
-                         const sample *want) {
-  for (const block *b = t->blocks; b < t->blocks + t->block_count; b++)
-    if (b->written)
-      memset(b->data, 0xff, b->bytes);
-  convstep_context *context = open_context(backend, kernel, r->threads);
-  const bool ran = context && run_trial(context, t) == CONVSTEP_OK;
+/* Has no values if the kernel is unavailable or declines. */
+static sample run_kernel(checking *c, int backend, const char *kernel) {
+  convstep_context *context =
+      open_context(describe_context(c->contexts[backend]).backend, kernel, c->request->threads);
+  const bool ran = context && run_trial(context, &c->trial) == CONVSTEP_OK;
   convstep_context_destroy(context);
-  return ran ? observe(t, want) : (sample){0};
+  if (!ran)
+    return (sample){0};
+  const sample got = observe(&c->trial, &c->want);
+  renew_trial(c->request, c->shape, &c->trial);
+  return got;
+}
+
+static void find_best(checking *c, int backend) {
+  convstep_kernel_info k;
+  for (int i = 0;
+       c->contexts[backend] && !c->best[backend].values && (k = kernel_at(c->contexts[backend], i)).name; i++)
+    if (is_wanted(c, &k)) {
+      c->best[backend] = run_kernel(c, backend, k.name);
+      c->best_index[backend] = i;
+    }
+}
+
+/* As JSON: an index, or with `last` a pair of the first and the last index for each dimension. */
+static const char *list(char text[LIST_BYTES], int rank, const int64_t *first, const int64_t *last) {
+  int length = snprintf(text, LIST_BYTES, "[");
+  for (int i = 0; i < rank; i++) {
+    const char *end = i + 1 < rank ? ", " : "]";
+    const size_t room = (size_t)(LIST_BYTES - length);
+    length += last ? snprintf(text + length, room, "[%" PRId64 ", %" PRId64 "]%s", first[i], last[i], end)
+                   : snprintf(text + length, room, "%" PRId64 "%s", first[i], end);
+  }
+  return text;
 }
 
 /* Two results that are each within a limit of the reference are within twice that of each other, so the
- * error against the other backend's best kernel is shown and needs no gate. Returns whether all passed. */
-static bool report(table *out, const shape *s, convstep_context *const *contexts, const trial *t,
-                   const sample *want, const result *results, int count) {
-  char text[SHAPE_TEXT];
+ * error against the other backend's best kernel is shown and needs no gate. Returns whether it passed. */
+static bool report(table *out, const checking *c, int backend, const char *kernel, const sample *got) {
+  static const cs_verdict skipped = {true, .error = NAN, .gate = NAN, .worst = NAN,
+                                     .y = {.got = NAN, .want = NAN}};
+  const bool ran = got->values;
+  const cs_verdict v = ran ? compare(got, &c->want) : skipped;
+  const sample *other = &c->best[!backend];
+  const int rank = c->want.layout.y.rank;
+  char size[SHAPE_TEXT], count[24], lists[3][LIST_BYTES], reason[CS_EXPLANATION_BYTES];
+  (void)snprintf(count, sizeof count, "%" PRId64, v.y.count);
+  add_row(out,
+          (cell[]){{operation_name(c->shape->operation)},
+                   {shape_text(c->shape, size)},
+                   {describe_context(c->contexts[backend]).backend_name},
+                   {kernel},
+                   {.number = v.error},
+                   {.number = v.worst},
+                   {.number = ran && other->values ? compare(got, other).error : NAN},
+                   {!ran            ? NULL
+                    : v.carry_exact ? "exact"
+                                    : "differs"},
+                   {!ran            ? NULL
+                    : c->want.whole ? "all"
+                                    : "sample"},
+                   {!ran   ? "skipped"
+                    : v.ok ? "ok"
+                           : "MISS"},
+                   {.number = v.gate},
+                   {ran ? count : NULL},
+                   {v.y.count ? list(lists[0], rank, v.y.first, v.y.last) : NULL},
+                   {ran ? list(lists[1], rank, v.y.index, NULL) : NULL},
+                   {.number = v.y.got},
+                   {.number = v.y.want},
+                   {v.carry.count ? list(lists[2], c->want.layout.carry.rank, v.carry.index, NULL) : NULL},
+                   {v.ok ? NULL : explain(&v, &c->want, reason)}});
+  if (!v.ok)
+    add_note(out, reason);
+  return v.ok;
+}
+
+static bool check_backend(table *out, checking *c, int backend) {
   bool passed = true;
-  for (const result *each = results; each < results + count; each++) {
-    const result *other = results;
-    while (other < results + count && (other->backend == each->backend || !other->got.values))
-      other++;
-    const bool ran = each->got.values;
-    const cs_verdict v = ran ? compare(&each->got, want) : (cs_verdict){.error = NAN, .worst = NAN};
-    const bool good = !ran || v.ok;
-    add_row(out, (cell[]){{operation_name(s->operation)},
-                          {shape_text(s, text)},
-                          {describe_context(contexts[each->backend]).backend_name},
-                          {each->kernel},
-                          {.number = v.error},
-                          {.number = v.worst},
-                          {.number =
-                               ran && other < results + count ? compare(&each->got, &other->got).error : NAN},
-                          {!ran            ? NULL
-                           : v.carry_exact ? "exact"
-                                           : "differs"},
-                          {!ran          ? NULL
-                           : want->whole ? "all"
-                                         : "sample"},
-                          {!ran   ? "skipped"
-                           : good ? "ok"
-                                  : "MISS"}});
-    passed = passed && good;
+  convstep_kernel_info k;
+  for (int i = 0; c->contexts[backend] && (k = kernel_at(c->contexts[backend], i)).name; i++) {
+    if (!is_wanted(c, &k))
+      continue;
+    sample got = i > c->best_index[backend] ? run_kernel(c, backend, k.name) : (sample){0};
+    passed =
+        report(out, c, backend, k.name, i == c->best_index[backend] ? &c->best[backend] : &got) && passed;
+    sample_free(&got);
   }
   return passed;
 }
 
 int run_check(const request *r) {
-  static const column columns[] = {{"operation", 9},
-                                   {"shape", 22},
-                                   {"backend", 7},
-                                   {"kernel", 12},
-                                   {"error", 8, "%.2e"},
-                                   {"worst_ulp", 9, "%.2f"},
-                                   {"other_backend", 13, "%.2e"},
-                                   {"carry", 7},
-                                   {"outputs", 7},
-                                   {"verdict"},
-                                   {0}};
   convstep_context_destroy(open_requested(r));
   convstep_context *contexts[BACKENDS] = {
       open_context(r->backend ? r->backend : CONVSTEP_BACKEND_CUDA, NULL, r->threads),
       r->backend ? NULL : open_context(CONVSTEP_BACKEND_CPU, NULL, r->threads)};
   table out = begin_table(columns, r->json);
-  bool passed = true, ran = false;
+  bool passed = true, ran = false, sampled = false;
   for (const shape *s = r->shapes; s < r->shapes + r->shape_count; s++) {
     char text[SHAPE_TEXT];
     show_progress((int)(s - r->shapes), r->shape_count, shape_text(s, text));
-    trial t = trial_for(r, s);
-    sample want = expect(&t);
-    static result results[MAX_RESULTS];
-    int count = 0;
-    convstep_kernel_info k;
+    checking c = {r, s, contexts, trial_for(r, s)};
+    c.want = expect_on(&c.trial, r->full, r->threads);
+    sampled = sampled || !c.want.whole;
     for (int b = 0; b < BACKENDS; b++)
-      for (int i = 0; contexts[b] && (k = kernel_at(contexts[b], i)).name; i++)
-        if (is_wanted(r, &k, s->operation))
-          results[count++] =
-              (result){b, k.name, run_kernel(r, describe_context(contexts[b]).backend, k.name, &t, &want)};
-    passed = report(&out, s, contexts, &t, &want, results, count) && passed;
-    while (count-- > 0) {
-      ran = ran || results[count].got.values;
-      sample_free(&results[count].got);
+      find_best(&c, b);
+    for (int b = 0; b < BACKENDS; b++)
+      passed = check_backend(&out, &c, b) && passed;
+    for (int b = 0; b < BACKENDS; b++) {
+      ran = ran || c.best[b].values;
+      sample_free(&c.best[b]);
     }
-    sample_free(&want);
-    trial_free(&t);
+    sample_free(&c.want);
+    trial_free(&c.trial);
   }
   end_table(&out);
+  if (sampled)
+    mention_samples();
   for (int b = 0; b < BACKENDS; b++)
     convstep_context_destroy(contexts[b]);
   if (!ran)

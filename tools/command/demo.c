@@ -8,6 +8,7 @@
 #include "staging.h"
 
 enum { CHUNK_FRAMES = 4, CHUNKS = 4, TOKENS = 16 };
+enum { BYTES_PER_CHANNEL = 16 }; /* of a token: x and three columns of state in, and as much out */
 
 typedef struct {
   staged whole;
@@ -61,6 +62,9 @@ static bool show(const stream *s, void (*run)(const void *), const sample *want,
          "in all\n",
          kernel, v.error, v.carry_exact ? "bit-exact" : "differs", right ? "ok" : "MISS",
          work / seconds / (is_conv3d ? 1e12 : 1e9), is_conv3d ? "TFLOP/s" : "GB/s", seconds * 1e3);
+  char text[CS_EXPLANATION_BYTES];
+  if (!right)
+    puts(explain(&v, want, text));
   sample_free(&got);
   return right;
 }
@@ -79,8 +83,7 @@ static bool show_conv3d(const convstep_context *context, bool on_gpu) {
   const step_args first = chunk_at(&s, 0);
   convstep_plan plan;
   must(plan_step(context, CONVSTEP_CONV3D, &first, &plan));
-  const bool right = show(&s, stream_clip, &want, plan.kernel,
-                          work_of(&(shape){CONVSTEP_CONV3D, {1, channels, channels, frames, side, side}}));
+  const bool right = show(&s, stream_clip, &want, plan.kernel, work_of(&t));
   must(convstep_free(context, s.workspace));
   must(convstep_free(context, s.spare_cache.data));
   unstage(&s.whole);
@@ -98,7 +101,7 @@ static bool show_conv1d(const convstep_context *context, bool on_gpu) {
   stream s = {0};
   must(stage(context, &t, &s.whole));
   const bool right = show(&s, stream_tokens, &want, s.whole.plan.kernel,
-                          TOKENS * work_of(&(shape){CONVSTEP_CONV1D, {rows, channels}}));
+                          (double)(TOKENS * rows * channels * BYTES_PER_CHANNEL));
   unstage(&s.whole);
   sample_free(&want);
   trial_free(&t);

@@ -9,7 +9,9 @@ int run_info(const request *r) {
   static const column columns[] = {{"backend", 9}, {"operation", 9}, {"kernel", 21},
                                    {"status", 11}, {"detail"},       {0}};
   const char *const names[] = {NULL, "cuda", "cpu", "reference"};
-  convstep_context *chosen = open_requested(r);
+  /* Where a bad driver makes auto fail, this is the command that tells why. */
+  convstep_context *chosen =
+      r->backend || r->kernel ? open_requested(r) : open_context(CONVSTEP_BACKEND_AUTO, NULL, r->threads);
   table t = begin_table(columns, r->json);
   for (convstep_backend backend = CONVSTEP_BACKEND_CUDA; backend <= CONVSTEP_BACKEND_REFERENCE; backend++) {
     convstep_context *context = open_context(backend, NULL, r->threads);
@@ -24,7 +26,7 @@ int run_info(const request *r) {
     add_row(&t, (cell[]){{names[backend]},
                          {0},
                          {0},
-                         {backend == describe_context(chosen).backend ? "default" : "available"},
+                         {chosen && backend == describe_context(chosen).backend ? "default" : "available"},
                          {detail}});
     convstep_kernel_info k;
     for (int i = 0; (k = kernel_at(context, i)).name; i++)

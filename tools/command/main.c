@@ -1,4 +1,5 @@
-/* The convstep command: its arguments. */
+/* The convstep command: which one runs, and on which shapes. */
+#include <errno.h>
 #include <getopt.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,77 +9,10 @@
 #include "request.h"
 #include "staging.h"
 
-static const char USAGE[] =
-    "usage: convstep info | demo | check | bench [conv3d | conv1d] [SET | SHAPE]... [options]\n"
-    "\n"
-    "  info    the backends, their hardware and their kernels\n"
-    "  demo    stream a clip and some tokens on the best backend\n"
-    "  check   every kernel against the reference and the other backend; exits 1 on a miss\n"
-    "  bench   speed, beside this machine's limit\n"
-    "\n"
-    "  SET     correctness (check's default), quick, benchmark, or regime (20 random shapes each)\n"
-    "  SHAPE   B,Cin,Cout,Tc,H,W for conv3d, or B,D for conv1d\n"
-    "\n"
-    "  --backend auto|cuda|cpu|reference     --kernel NAME      --threads N\n"
-    "  --dtype bf16|fp16                     --seed N           --json\n"
-    "  --layout dense|channels-last          --variants         (each tile shape too)\n"
-    "for conv3d:\n"
-    "  --math exact|fast                     --packed           (weights packed beforehand)\n"
-    "  --padding zeros|replicate             --residual\n";
-
-/* `words` ends with null. */
-static int choose(const char *option, const char *word, const char *const *words) {
-  char choices[128] = "";
-  for (int i = 0, length = 0; words[i]; i++) {
-    if (strcasecmp(word, words[i]) == 0)
-      return i;
-    length += snprintf(choices + length, sizeof choices - (size_t)length, "%s%s", i ? ", " : "", words[i]);
-  }
-  fail("%s cannot be '%s': expected one of %s", option, word, choices);
-}
-
-#define CHOOSE(option, word, ...) choose(option, word, (const char *const[]){__VA_ARGS__, NULL})
-
-static int number(const char *option, const char *text) {
-  char *end = NULL;
-  const long value = strtol(text, &end, 10);
-  if (end == text || *end || value < 0 || value > INT32_MAX)
-    fail("%s is '%s', expected a whole number from 0", option, text);
-  return (int)value;
-}
-
-static const struct option options[] = {
-    {"backend", 1, NULL, 'b'}, {"kernel", 1, NULL, 'k'},   {"threads", 1, NULL, 't'},
-    {"dtype", 1, NULL, 'd'},   {"seed", 1, NULL, 's'},     {"json", 0, NULL, 'j'},
-    {"layout", 1, NULL, 'l'},  {"variants", 0, NULL, 'v'}, {"math", 1, NULL, 'm'},
-    {"packed", 0, NULL, 'w'},  {"padding", 1, NULL, 'p'},  {"residual", 0, NULL, 'r'},
-    {"help", 0, NULL, 'h'},    {"version", 0, NULL, 'V'},  {0}};
-
-/* Returns the seed, and marks each of the options that is given. */
-static uint64_t read_options(int count, char **arguments, request *r, bool *given) {
-  conv3d_case *c = &r->options;
-  int seed = 0;
-  for (int option, index = 0; (option = getopt_long(count, arguments, "h", options, &index)) != -1;
-       given[index] = true)
-    switch (option) {
-    case 'b': r->backend = CHOOSE("--backend", optarg, "auto", "cuda", "cpu", "reference"); break;
-    case 'k': r->kernel = optarg; break;
-    case 't': r->threads = number("--threads", optarg); break;
-    case 'd': c->dtype = CONVSTEP_BF16 + CHOOSE("--dtype", optarg, "bf16", "fp16"); break;
-    case 's': seed = number("--seed", optarg); break;
-    case 'j': r->json = true; break;
-    case 'l': c->x = CHOOSE("--layout", optarg, "dense", "channels-last"); break;
-    case 'v': r->variants = true; break;
-    case 'm': c->math = CHOOSE("--math", optarg, "exact", "fast"); break;
-    case 'w': c->packed = true; break;
-    case 'p': c->padding = CHOOSE("--padding", optarg, "zeros", "replicate"); break;
-    case 'r': c->with_residual = true; break;
-    case 'h': exit(fputs(USAGE, stdout) < 0);
-    case 'V': exit(printf("convstep %s\n", convstep_version()) < 0);
-    default: fail("see `convstep --help`");
-    }
-  c->cache = c->weight = c->residual = c->y = c->cache_out = c->x;
-  return (uint64_t)seed;
+void finish(int status) {
+  if (fflush(stdout) != 0 || ferror(stdout))
+    fail("cannot write the output: %s", strerror(errno));
+  exit(status);
 }
 
 convstep_context *open_requested(const request *r) {
@@ -99,21 +33,47 @@ static const char *default_set(const request *r, bool benchmarks) {
   return on_gpu ? "benchmark" : "quick";
 }
 
+/* Null if the word names none. */
+static const convstep_operation *operation_named(const char *word) {
+  static const convstep_operation all[] = {CONVSTEP_CONV3D, CONVSTEP_CONV1D, CONVSTEP_NORM_SILU};
+  for (int i = 0; i < CS_COUNT(all); i++)
+    if (strcasecmp(word, operation_name(all[i])) == 0)
+      return &all[i];
+  return NULL;
+}
+
+/* A set has shapes of conv3d and conv1d. conv1d alone takes fp32. */
+static bool add_set(request *r, const char *name, uint64_t seed, unsigned operations) {
+  static request set;
+  set.shape_count = 0;
+  if (!add_shape_set(&set, name, seed))
+    return false;
+  const bool only_conv1d = !operations && r->conv3d.dtype == CONVSTEP_F32;
+  if (only_conv1d)
+    (void)fprintf(stderr, "convstep: conv3d takes no fp32, so its shapes of '%s' are left out\n", name);
+  for (const shape *s = set.shapes; s < set.shapes + set.shape_count; s++) {
+    const int64_t *n = s->sizes;
+    if (s->operation == CONVSTEP_CONV1D || !only_conv1d)
+      *next_shape(r) = *s;
+    if (s->operation == CONVSTEP_CONV3D && operations >> CONVSTEP_NORM_SILU & 1)
+      *next_shape(r) = (shape){CONVSTEP_NORM_SILU, {n[0], n[1], n[3], n[4], n[5]}};
+  }
+  return true;
+}
+
 static void read_shapes(char **words, uint64_t seed, bool benchmarks, request *r) {
   unsigned operations = 0;
+  for (char **word = words; *word; word++)
+    operations |= operation_named(*word) ? 1U << *operation_named(*word) : 0;
   for (; *words; words++) {
-    const bool is_conv1d = strcasecmp(*words, "conv1d") == 0;
-    if (is_conv1d || strcasecmp(*words, "conv3d") == 0) {
-      operations |= 1U << (is_conv1d ? CONVSTEP_CONV1D : CONVSTEP_CONV3D);
-    } else if (!add_shape_set(r, *words, seed)) {
-      const char *problem = r->shape_count == MAX_SHAPES ? "there are too many"
-                                                         : parse_shape(*words, &r->shapes[r->shape_count++]);
-      if (problem)
-        fail("'%s' is no set and no shape: %s", *words, problem);
-    }
+    const char *problem = operation_named(*words) || add_set(r, *words, seed, operations)
+                              ? NULL
+                              : parse_shape(*words, next_shape(r));
+    if (problem)
+      fail("'%s' is no set and no shape: %s", *words, problem);
   }
   if (r->shape_count == 0)
-    (void)add_shape_set(r, default_set(r, benchmarks), seed);
+    (void)add_set(r, default_set(r, benchmarks), seed, operations);
   int kept = 0;
   for (int i = 0; i < r->shape_count; i++)
     if (!operations || operations >> r->shapes[i].operation & 1)
@@ -126,20 +86,21 @@ static void read_shapes(char **words, uint64_t seed, bool benchmarks, request *r
 int main(int count, char **arguments) {
   static request r;
   int (*const commands[])(const request *) = {run_info, run_demo, run_check, run_bench};
-  const char *const options_taken[] = {"bktjv", "bkt", NULL, NULL}; /* null: all */
-  bool given[CS_COUNT(options)] = {0};
-  const uint64_t seed = read_options(count, arguments, &r, given);
+  const uint64_t seed = read_options(count, arguments, &r);
   if (optind == count) {
     (void)fputs(USAGE, stderr);
     return 2;
   }
-  const int command = CHOOSE("the command", arguments[optind], "info", "demo", "check", "bench");
-  for (int i = 0; options_taken[command] && options[i].name; i++)
-    if (given[i] && !strchr(options_taken[command], options[i].val))
-      fail("%s has no use for --%s", arguments[optind], options[i].name);
-  if (commands[command] == run_check || commands[command] == run_bench)
-    read_shapes(arguments + optind + 1, seed, commands[command] == run_bench, &r);
-  else if (optind + 1 < count)
-    fail("%s takes no shapes, but got '%s'", arguments[optind], arguments[optind + 1]);
-  return commands[command](&r);
+  const char *name = arguments[optind];
+  int (*const command)(const request *) =
+      commands[CHOOSE("the command", name, "info", "demo", "check", "bench")];
+  if (command == run_check || command == run_bench) {
+    read_shapes(arguments + optind + 1, seed, command == run_bench, &r);
+  } else {
+    refuse_other_options(name, command == run_info ? "--backend --kernel --threads --json --variants"
+                                                   : "--backend --kernel --threads");
+    if (optind + 1 < count)
+      fail("%s takes no shapes, but got '%s'", name, arguments[optind + 1]);
+  }
+  finish(command(&r));
 }

@@ -23,7 +23,7 @@ static const struct {
 };
 
 const char *parse_shape(const char *text, shape *s) {
-  const char *const expected = "expected B,Cin,Cout,Tc,H,W or B,D";
+  const char *const expected = "expected B,Cin,Cout,Tc,H,W or B,D or B,C,T,H,W";
   int count = 0;
   *s = (shape){0};
   for (text += strspn(text, " (["); isdigit((unsigned char)*text); count++) {
@@ -37,19 +37,18 @@ const char *parse_shape(const char *text, shape *s) {
     text = end + strspn(end, " ");
     text += *text && strchr(",xX", *text) ? 1 + strspn(text + 1, " ") : 0;
   }
-  if (text[strspn(text, " )]")] || (count != 2 && count != 6))
+  if (text[strspn(text, " )]")] || (count != 2 && count != 5 && count != 6))
     return expected;
-  s->operation = count == 6 ? CONVSTEP_CONV3D : CONVSTEP_CONV1D;
-  const int64_t *n = s->sizes;
-  if (count == 6 && cs_max(n[1], n[2]) > CONVSTEP_MAX_CHANNELS)
+  s->operation = count == 6 ? CONVSTEP_CONV3D : count == 5 ? CONVSTEP_NORM_SILU : CONVSTEP_CONV1D;
+  const int64_t *n = s->sizes, channels = count == 6 ? cs_max(n[1], n[2]) : n[1];
+  if (count > 2 && channels > CONVSTEP_MAX_CHANNELS)
     return "there may be at most 65536 channels";
-  const double elements = count == 6 ? (double)n[0] * (double)cs_max(n[1], n[2]) * (double)cs_max(n[3], 2) *
-                                           (double)n[4] * (double)n[5]
-                                     : 3 * (double)n[0] * (double)n[1];
+  double elements = (double)n[0] * (double)channels;
+  elements *= count == 2 ? 3 : (double)cs_max(n[count - 3], 2) * (double)n[count - 2] * (double)n[count - 1];
   return elements > (double)CONVSTEP_MAX_ELEMENTS ? "a tensor may have at most 2^40 elements" : NULL;
 }
 
-static shape *next_shape(request *r) {
+shape *next_shape(request *r) {
   if (r->shape_count == MAX_SHAPES)
     fail("more than %d shapes", MAX_SHAPES);
   return &r->shapes[r->shape_count++];
@@ -94,7 +93,7 @@ bool add_shape_set(request *r, const char *name, uint64_t seed) {
 
 const char *shape_text(const shape *s, char text[SHAPE_TEXT]) {
   int length = 0;
-  for (int i = 0; i < (s->operation == CONVSTEP_CONV3D ? 6 : 2); i++)
+  for (int i = 0; i < CS_COUNT(s->sizes) && s->sizes[i]; i++)
     length += snprintf(text + length, (size_t)(SHAPE_TEXT - length), "%s%" PRId64, i ? "," : "", s->sizes[i]);
   return text;
 }
@@ -103,20 +102,49 @@ const char *operation_name(convstep_operation operation) {
   return (const char *[]){"conv3d", "conv1d", "norm_silu"}[operation];
 }
 
-double work_of(const shape *s) {
-  double work = s->operation == CONVSTEP_CONV3D ? 2 * 27 : 16;
-  for (int i = 0; i < CS_COUNT(s->sizes) && s->sizes[i]; i++)
-    work *= (double)s->sizes[i];
-  return work;
-}
-
 trial trial_for(const request *r, const shape *s) {
   const int64_t *n = s->sizes;
-  conv3d_case c = r->options;
-  if (s->operation == CONVSTEP_CONV1D)
-    return conv1d_trial(&(conv1d_case){n[0], n[1], .x_dtype = c.dtype, .state_dtype = c.dtype,
-                                       .weight_dtype = c.dtype, .state = c.x});
+  if (s->operation == CONVSTEP_CONV1D) {
+    conv1d_case c = r->conv1d;
+    c.rows = n[0], c.channels = n[1];
+    return conv1d_trial(&c);
+  }
+  if (s->operation == CONVSTEP_NORM_SILU) {
+    norm_case c = r->norm;
+    c.batch = n[0], c.channels = n[1], c.frames = n[2], c.height = n[3], c.width = n[4];
+    return norm_trial(&c);
+  }
+  conv3d_case c = r->conv3d;
   c.batch = n[0], c.in_channels = n[1], c.out_channels = n[2], c.frames = n[3], c.height = n[4],
   c.width = n[5];
   return conv3d_trial(&c);
+}
+
+void renew_trial(const request *r, const shape *s, trial *t) {
+  if (r->conv1d.in_place) { /* which --in-place sets along with the other operations' */
+    trial_free(t);
+    *t = trial_for(r, s);
+    return;
+  }
+  for (const block *b = t->blocks; b < t->blocks + t->block_count; b++)
+    if (b->written)
+      memset(b->data, POISON, b->bytes);
+}
+
+static double bytes_of(const convstep_tensor *view) {
+  return (double)count_elements(view) * cs_element_bytes(view->dtype);
+}
+
+double work_of(const trial *t) {
+  if (t->operation == CONVSTEP_CONV3D) {
+    const convstep_conv3d_args *a = &t->args.conv3d;
+    const convstep_tensor filter = slice(a->weight, 0, 0, 1);
+    return 2 * (double)count_elements(&filter) * (double)count_elements(&a->y);
+  }
+  if (t->operation == CONVSTEP_NORM_SILU)
+    return 2 * bytes_of(&t->args.norm.x);
+  const convstep_conv1d_args *a = &t->args.conv1d;
+  const int64_t rows = a->token_offsets.rank ? a->token_offsets.shape[0] - 1 : a->x.shape[0];
+  const convstep_tensor history = slice(slice(a->state, 0, 0, rows), 2, 0, a->weight.shape[1] - 1);
+  return 2 * (bytes_of(&a->x) + bytes_of(&history));
 }

@@ -148,14 +148,6 @@ trial trial_clone(const trial *t) {
 
 /* ---- Views ---- */
 
-convstep_tensor slice(convstep_tensor view, int dimension, int64_t first, int64_t count) {
-  if (view.rank == 0)
-    return view;
-  view.data = (char *)view.data + first * view.strides[dimension] * cs_element_bytes(view.dtype);
-  view.shape[dimension] = count;
-  return view;
-}
-
 int64_t count_elements(const convstep_tensor *view) {
   int64_t count = 1;
   for (int i = 0; i < view->rank; i++)

@@ -110,7 +110,10 @@ void relocate(const trial *t, step_args *args, char *const copies[]);
 
 /* ---- Views ---- */
 
-convstep_tensor slice(convstep_tensor view, int dimension, int64_t first, int64_t count);
+static inline convstep_tensor slice(convstep_tensor view, int dimension, int64_t first, int64_t count) {
+  return convstep_slice(view, dimension, first, count);
+}
+
 int64_t count_elements(const convstep_tensor *view);
 void *element_at(const convstep_tensor *view, int64_t index); /* in row-major order */
 
