@@ -52,7 +52,7 @@ foreach(library convstep convstep_static)
   set_target_properties(${library} PROPERTIES OUTPUT_NAME convstep LINKER_LANGUAGE C)
   target_include_directories(${library} PUBLIC
     $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-  target_link_libraries(${library} PRIVATE ${convstep_dependencies})
+  target_link_libraries(${library} PRIVATE "$<BUILD_INTERFACE:${convstep_dependencies}>")
 endforeach()
 # Releases never break their callers, so the soname never changes.
 set_target_properties(convstep PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)

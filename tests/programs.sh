@@ -16,16 +16,28 @@ expect() {
   passed=$((passed + 1))
 }
 
+# The examples of the first release, with its header, must run as today's do.
+release=$source/tests/release-0.1.0
+for example in "$release"/*.c; do
+  cc -std=c11 -I"$release" "$example" -L"$build" -lconvstep -Wl,-rpath,"$build" -o "$scratch/$(basename "$example" .c)"
+done
 for backend in auto cpu reference; do
   export CONVSTEP_BACKEND=$backend
-  expect 0 'an inner pixel is 27' "$build/examples/conv3d_stream"
-  expect 0 'token 4: 1.76' "$build/examples/conv1d_step"
-  expect 0 'step 3, tokens seen by each row: 0 2 3' "$build/examples/conv1d_serving"
+  for folder in "$build/examples" "$scratch"; do
+    expect 0 'an inner pixel is 27' "$folder/conv3d_stream"
+    expect 0 'token 4: 1.76' "$folder/conv1d_step"
+    expect 0 'step 3, tokens seen by each row: 0 2 3' "$folder/conv1d_serving"
+  done
 done
 unset CONVSTEP_BACKEND
 
 convstep=$build/convstep
-verdicts() { "$convstep" "$@" --json 2>/dev/null | python3 -c 'import json, sys; print(sorted({row["verdict"] for row in json.load(sys.stdin)} - {"skipped", None}))'; }
+# column KEY ARGUMENT...: the values that a key has in the command's JSON
+column() {
+  "$convstep" "${@:2}" --json 2>/dev/null |
+    python3 -c 'import json, sys; print(sorted({row[sys.argv[1]] for row in json.load(sys.stdin)} - {"skipped", None}))' "$1"
+}
+verdicts() { column verdict "$@"; }
 expect 0 baseline "$convstep" info
 team() { "$@" "$convstep" info | sed -n 's/.*a team of \([0-9]*\).*/[\1]/p'; }
 one_cpu=(taskset --cpu-list "$(awk '/^Cpus_allowed_list/ { print $2 + 0 }' /proc/self/status)")
@@ -36,6 +48,29 @@ expect 0 'carry bit-exact: ok' "$convstep" demo
 expect 0 "['ok']" verdicts check correctness
 expect 0 "['ok']" verdicts bench 1,8,8,1,8,8 '(16, 64)' 3X40 --backend CPU
 expect 0 sample "$convstep" check 1,64,64,2,96,96 --layout Channels-Last --padding replicate --residual
+expect 0 "['all']" column outputs check 1,32,32,2,112,112 --full
+expect 0 "['conv1d']" column operation check --dtype fp32 --taps 3
+expect 0 "['norm_silu']" column operation bench norm_silu 1,8,2,4,4 2,8 --activation none --backend cpu
+small=(2,16,24,2,9,16 9,72 1,24,2,3,5)
+for options in '--history replicate --padding none,reflect --no-bias --taps 2 --window first --spare-columns 2' \
+  '--cached 1 --no-carry --weight-dtype fp32 --state-dtype fp16 --activation none --indices ring --tokens 5' \
+  '--filter 1x3x3 --math fast --residual --in-place --indices speculative --indices ragged --tokens 3' \
+  '--dtype fp16 --packed --indices choices --padding-rows keep'; do
+  # shellcheck disable=SC2086
+  expect 0 "['ok']" verdicts check "${small[@]}" $options
+done
+
+# With this expf the reference is wrong for large negative sums, so the kernels miss.
+echo 'double exp(double); float expf(float x) { return x > 3 ? 0 : exp(x); }' |
+  cc -shared -fPIC -fno-builtin -x c - -lm -o "$scratch/expf.so"
+missing() { LD_PRELOAD=$scratch/expf.so "$@"; }
+expect 1 'y: the worst is at (' missing "$convstep" check 64,256
+expect 1 '"box": [[' missing "$convstep" check 64,256 --json
+expect 1 "['MISS']" missing verdicts bench 64,256
+
+to_full_disk() { "$convstep" "$@" >/dev/full; }
+expect 2 'cannot write the output' to_full_disk check 4,4 --json
+expect 2 'cannot write the output' to_full_disk --help
 expect 0 'accepts' env CONVSTEP_VERBOSE=1 "$convstep" check 2,8
 expect 2 'no set and no shape' "$convstep" check 1,2,3
 expect 2 'between 1 and 2^30' "$convstep" bench 99999999999999999999,4
@@ -44,15 +79,27 @@ expect 2 'demo has no use for --dtype' "$convstep" demo --threads 1 --dtype fp16
 expect 2 'backend cuda is unavailable' env CUDA_VISIBLE_DEVICES= "$convstep" check --backend cuda
 expect 1 'needs nvcc' env -u CUDACXX -u CONVSTEP_CUDA cmake -S "$source" -B "$scratch/no-toolkit" -DCONVSTEP_CUDA=ON -DCMAKE_CUDA_COMPILER=
 
-cmake --install "$build" --prefix "$scratch/prefix" >/dev/null
+cmake --install "$build" --prefix "$scratch/installed" >/dev/null
+mv "$scratch/installed" "$scratch/prefix"
 cp "$source"/examples/{example.h,conv1d_step.c} "$scratch"
 cd "$scratch"
 library=$(find prefix -name libconvstep.so.0)
 expect 0 '' diff "$source/tests/exported_symbols.txt" <(nm -D --defined-only --format=just-symbols "$library" | LC_ALL=C sort)
 PKG_CONFIG_PATH=$(dirname "$library")/pkgconfig pkg-config --cflags --libs convstep | xargs cc -std=c11 conv1d_step.c
 expect 0 'token 4: 1.76' env LD_LIBRARY_PATH="$(dirname "$library")" ./a.out
-echo '#include <convstep.h>
-int main() { convstep_context *context; return convstep_context_create(nullptr, &context); }' >main.cpp
+# No path of this machine's is left in the installed files, and they are enough to link statically.
+expect 1 '' grep -rE '(^|[" ;:]|-L)/[a-z]' "$(dirname "$library")"/{pkgconfig,cmake}
+PKG_CONFIG_PATH=$(dirname "$library")/pkgconfig pkg-config --static --cflags --libs convstep |
+  sed 's/-lconvstep /-l:libconvstep.a /' | xargs cc -std=c11 conv1d_step.c
+expect 0 'token 4: 1.76' ./a.out
+# The docs' quick start, as C++.
+{
+  echo '#include <convstep.h>
+#include <stdio.h>
+int main() { void *x = nullptr; int batch = 1, cin = 1, frames = 1, height = 1, width = 1;'
+  sed -n '/^```c$/,/^```$/{/^```/!p}' "$source/docs/c-api.md"
+  echo '}'
+} >main.cpp
 echo 'cmake_minimum_required(VERSION 3.22)
 project(user CXX)
 find_package(convstep REQUIRED)
@@ -60,6 +107,6 @@ add_executable(user main.cpp)
 target_link_libraries(user convstep::convstep_static)' >CMakeLists.txt
 cmake -B user -DCMAKE_PREFIX_PATH="$scratch/prefix" >/dev/null
 cmake --build user >/dev/null
-expect 0 '' user/user
+expect 0 'weight is missing' user/user
 
 echo "programs: $passed passed, 0 failed"

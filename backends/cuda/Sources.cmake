@@ -6,9 +6,7 @@ endif()
 # Capability 9.0 launches kernels early, and only code built from compute_90 waits for the kernel before it. So
 # that PTX is there too, or CUDA_FORCE_PTX_JIT=1 would compile compute_80's.
 set(portable_gpus -gencode=arch=compute_80,code=[sm_80,compute_80] -gencode=arch=compute_90,code=[sm_90,compute_90])
-if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8) # a driver older than the toolkit cannot compile its PTX
-  list(APPEND portable_gpus -gencode=arch=compute_80,code=[sm_100,sm_120])
-endif()
+list(APPEND portable_gpus -gencode=arch=compute_80,code=[sm_100,sm_120]) # an older driver cannot compile our PTX
 set(hopper_gpus -gencode=arch=compute_90a,code=[sm_90a,compute_90a])
 
 convstep_part(convstep_hopper backends/cuda/hopper/bf16.cu backends/cuda/hopper/f16.cu backends/cuda/hopper/pairs.cu)

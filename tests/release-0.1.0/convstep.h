@@ -1,0 +1,324 @@
+/* convstep: streaming causal convolutions for generative models, on CUDA and on the CPU.
+ *
+ * Conventions of the whole API:
+ *  - A function that can fail returns a status, and convstep_last_error() then names the cause.
+ *    A refused call has written nothing.
+ *  - The caller owns all memory. No pointer is kept past the end of a call's work.
+ *  - A struct that starts with `struct_size` may grow. Zero it, set `struct_size` to its sizeof and
+ *    fill in what you need: a zero field is always the default. An older library refuses an input
+ *    field that it does not know, unless that is zero, and leaves such an output field as it was.
+ *  - On CUDA a step only queues work on its stream. It neither allocates nor synchronises, so it can
+ *    be captured in a graph. On the CPU the work is done when the call returns.
+ *  - A context never changes after its creation, and any number of threads may use it at once.
+ */
+#ifndef CONVSTEP_H
+#define CONVSTEP_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define CONVSTEP_VERSION "0.1.0"
+#define CONVSTEP_API __attribute__((visibility("default")))
+
+/* ---- Status ---------------------------------------------------------------------------------- */
+
+typedef enum convstep_status {
+  CONVSTEP_OK = 0,
+  CONVSTEP_ERROR_ARGUMENT = 1,    /* a null or misplaced pointer, an unknown option, a wrong struct_size */
+  CONVSTEP_ERROR_DTYPE = 2,       /* a tensor of the wrong element type */
+  CONVSTEP_ERROR_SHAPE = 3,       /* a wrong rank or size, or one past the limits below */
+  CONVSTEP_ERROR_OVERLAP = 4,     /* an output shares memory with another argument, or with itself */
+  CONVSTEP_ERROR_WORKSPACE = 5,   /* a workspace or packing buffer is too short */
+  CONVSTEP_ERROR_UNAVAILABLE = 6, /* this build or machine lacks the backend, device or kernel asked for */
+  CONVSTEP_ERROR_UNSUPPORTED = 7, /* the arguments are valid, but the forced kernel declines them */
+  CONVSTEP_ERROR_MEMORY = 8,      /* an allocation failed */
+  CONVSTEP_ERROR_DEVICE = 9       /* CUDA reported an error */
+} convstep_status;
+
+/* The message of this thread's latest failed call. Never null; valid until the thread's next failure. */
+CONVSTEP_API const char *convstep_last_error(void);
+
+/* The CONVSTEP_VERSION that the library was built with. */
+CONVSTEP_API const char *convstep_version(void);
+
+/* ---- Tensors --------------------------------------------------------------------------------- */
+
+#define CONVSTEP_MAX_RANK 5
+#define CONVSTEP_MAX_SIZE (INT64_C(1) << 30)     /* of one dimension */
+#define CONVSTEP_MAX_ELEMENTS (INT64_C(1) << 40) /* of one tensor, and from its first address to its last */
+#define CONVSTEP_MAX_CHANNELS 65536              /* of conv3d and norm_silu */
+
+typedef enum convstep_dtype {
+  CONVSTEP_BF16 = 1,
+  CONVSTEP_F16 = 2,
+  CONVSTEP_F32 = 3,
+  CONVSTEP_I32 = 4
+} convstep_dtype;
+
+/* A view of the caller's memory, which must belong to the context's backend and be aligned to one
+ * element. Strides count elements, and any may be negative. An input's may be zero, which broadcasts:
+ * they have no default, so start from convstep_dense().
+ * An all-zero view stands for an optional tensor that is left out. */
+typedef struct convstep_tensor {
+  void *data;
+  convstep_dtype dtype;
+  int32_t rank;
+  int64_t shape[CONVSTEP_MAX_RANK];
+  int64_t strides[CONVSTEP_MAX_RANK];
+} convstep_tensor;
+
+/* The row-major view of `data` with the `rank` sizes in `shape`. The call that takes it checks it. */
+CONVSTEP_API convstep_tensor convstep_dense(void *data, convstep_dtype dtype, int32_t rank,
+                                            const int64_t *shape);
+
+/* Rounds `count` host floats to `dtype`, to nearest even, and widens them again. */
+CONVSTEP_API convstep_status convstep_from_float(void *to, convstep_dtype dtype, const float *from,
+                                                 size_t count);
+CONVSTEP_API convstep_status convstep_to_float(float *to, const void *from, convstep_dtype dtype,
+                                               size_t count);
+
+/* ---- Contexts -------------------------------------------------------------------------------- */
+
+typedef enum convstep_backend {
+  CONVSTEP_BACKEND_AUTO = 0, /* $CONVSTEP_BACKEND if set, else CUDA where a usable device exists, else CPU */
+  CONVSTEP_BACKEND_CUDA = 1,
+  CONVSTEP_BACKEND_CPU = 2,
+  CONVSTEP_BACKEND_REFERENCE = 3 /* the slow fp32 definition, on host memory */
+} convstep_backend;
+
+typedef struct convstep_context convstep_context;
+
+typedef struct convstep_context_options {
+  size_t struct_size;
+  convstep_backend backend;
+  int32_t device;      /* the CUDA device's index; other backends ignore it */
+  int32_t threads;     /* the most CPU threads a step uses; 0: the cores that this process may use */
+  bool trust_pointers; /* skip asking CUDA, on every step, whether the device can reach each tensor */
+  const char *kernel;  /* a name from convstep_kernel_at(): run that kernel or fail; null: choose */
+} convstep_context_options;
+
+/* `options` may be null. Asking for a backend, device or kernel that is absent is an error. */
+CONVSTEP_API convstep_status convstep_context_create(const convstep_context_options *options,
+                                                     convstep_context **context);
+
+/* Null is fine. Work already queued on a stream is not affected. */
+CONVSTEP_API void convstep_context_destroy(convstep_context *context);
+
+/* The strings live as long as the context. */
+typedef struct convstep_context_info {
+  size_t struct_size;
+  convstep_backend backend; /* never AUTO */
+  int32_t device;
+  int32_t threads;
+  const char *backend_name; /* "cuda", "cpu" or "reference" */
+  const char *hardware;     /* one line about the device or the processor */
+} convstep_context_info;
+
+CONVSTEP_API convstep_status convstep_context_describe(const convstep_context *context,
+                                                       convstep_context_info *info);
+
+typedef enum convstep_operation {
+  CONVSTEP_CONV3D = 0,
+  CONVSTEP_CONV1D = 1,
+  CONVSTEP_NORM_SILU = 2
+} convstep_operation;
+
+/* The strings live as long as the library. */
+typedef struct convstep_kernel_info {
+  size_t struct_size;
+  convstep_operation operation;
+  bool is_variant;         /* one tile shape of a kernel, named "kernel:variant", for tuning and tests */
+  const char *name;        /* null past the last kernel */
+  const char *unavailable; /* why this machine cannot run it; null if it can */
+} convstep_kernel_info;
+
+/* The kernels of the context's backend, from index 0, in the order in which dispatch tries them. */
+CONVSTEP_API convstep_status convstep_kernel_at(const convstep_context *context, int32_t index,
+                                                convstep_kernel_info *info);
+
+/* ---- Memory on the context's backend: a convenience, any allocator will do --------------------- */
+
+CONVSTEP_API convstep_status convstep_alloc(const convstep_context *context, size_t bytes, void **memory);
+CONVSTEP_API convstep_status convstep_free(const convstep_context *context, void *memory);
+
+/* Either side may be host or backend memory. Runs after the default stream's work, and waits. */
+CONVSTEP_API convstep_status convstep_copy(const convstep_context *context, void *to, const void *from,
+                                           size_t bytes);
+
+/* Waits for `stream`, a cudaStream_t or null for the default one. Does nothing on the CPU. */
+CONVSTEP_API convstep_status convstep_synchronize(const convstep_context *context, void *stream);
+
+/* What a step would do with a set of arguments. */
+typedef struct convstep_plan {
+  size_t struct_size;
+  size_t workspace_bytes;
+  const char *kernel; /* lives as long as the library; "none" if there is nothing to compute */
+} convstep_plan;
+
+/* ---- conv3d cache step ------------------------------------------------------------------------
+ *
+ * With s = the two frames of history followed by x along time:
+ *
+ *   y[b,o,t,h,w] = bias[o] + residual[b,o,t,h,w]
+ *                + sum(i,kt,kh,kw) weight[o,i,kt,kh,kw] * s[b,i,t+kt,h+kh-1,w+kw-1]
+ *   cache_out    = the last two frames of s, bit for bit
+ *
+ * Sums are fp32, and y is rounded once. */
+
+typedef enum convstep_fill {
+  CONVSTEP_FILL_ZEROS = 0,
+  CONVSTEP_FILL_REPLICATE = 1 /* copies of the oldest frame given, or of the nearest pixel */
+} convstep_fill;
+
+typedef enum convstep_math {
+  CONVSTEP_MATH_EXACT = 0, /* the same bits for any layout, batch and cut of the stream into chunks */
+  CONVSTEP_MATH_FAST = 1   /* permits fewer multiplies, at an error of 5e-3 on normal data, 1e-2 on hard */
+} convstep_math;
+
+/* A step's workspace never exceeds the packed weights' size plus this. */
+#define CONVSTEP_MAX_SCRATCH_BYTES 64000000
+
+/* Filled by convstep_conv3d_pack(). It refers to the caller's buffer and may be copied freely, but it is
+ * no storage format: it serves contexts made with the same options in the same process. */
+typedef struct convstep_packed_weight {
+  int64_t opaque[16];
+} convstep_packed_weight;
+
+typedef struct convstep_conv3d_args {
+  size_t struct_size;
+  convstep_tensor x;         /* (B, Cin, Tc, H, W), bf16 or fp16; Tc is at least 1 */
+  convstep_tensor cache;     /* (B, Cin, 0 to 2, H, W), the frames before x, oldest first; optional */
+  convstep_tensor weight;    /* (Cout, Cin, 3, 3, 3); left out if packed_weight is given */
+  convstep_tensor bias;      /* (Cout), x's type or fp32; optional */
+  convstep_tensor residual;  /* shaped like y, and may be the very same view; optional */
+  convstep_tensor y;         /* (B, Cout, Tc, H, W); the reference backend can also write fp32 */
+  convstep_tensor cache_out; /* (B, Cin, 2, H, W); optional */
+  const convstep_packed_weight *packed_weight;
+  convstep_fill history; /* stands in for the frames that cache lacks */
+  convstep_fill padding; /* lies outside the H x W frame */
+  convstep_math math;
+  void *stream;    /* a cudaStream_t; null: the default stream */
+  void *workspace; /* any alignment, any contents; not shared with a step that may run at the same time */
+  size_t workspace_bytes;
+} convstep_conv3d_args;
+
+/* Reads no tensor, and ignores the workspace. The answer depends on shapes, strides, options and on
+ * whether each pointer is a multiple of 16, as null is: so you may ask before you allocate. */
+CONVSTEP_API convstep_status convstep_conv3d_plan(const convstep_context *context,
+                                                  const convstep_conv3d_args *args, convstep_plan *plan);
+
+CONVSTEP_API convstep_status convstep_conv3d_step(const convstep_context *context,
+                                                  const convstep_conv3d_args *args);
+
+/* Packing once saves each step that work. The result is a snapshot, and serves inputs of every shape.
+ * Weights packed for fast math serve both kinds; with the others, a step is always exact. */
+typedef struct convstep_conv3d_pack_args {
+  size_t struct_size;
+  convstep_tensor weight;
+  convstep_math math;
+  void *stream;
+  void *buffer; /* any alignment; must stay unchanged while steps use the packed weight */
+  size_t buffer_bytes;
+} convstep_conv3d_pack_args;
+
+CONVSTEP_API convstep_status convstep_conv3d_pack_size(const convstep_context *context,
+                                                       const convstep_conv3d_pack_args *args, size_t *bytes);
+
+CONVSTEP_API convstep_status convstep_conv3d_pack(const convstep_context *context,
+                                                  const convstep_conv3d_pack_args *args,
+                                                  convstep_packed_weight *packed);
+
+/* ---- conv1d decode step -----------------------------------------------------------------------
+ *
+ * With K = W - 1, and u = K columns of history from a row's slot followed by its T tokens:
+ *
+ *   y[t] = activation(bias + sum(j < W) weight[j] * u[t + j])
+ *
+ * per channel, in fp32. Tokens are first rounded to the state's type. No workspace is needed. */
+
+typedef enum convstep_activation {
+  CONVSTEP_ACTIVATION_SILU = 0,
+  CONVSTEP_ACTIVATION_NONE = 1
+} convstep_activation;
+
+/* Where the history lies among a slot's L >= K columns S. */
+typedef enum convstep_window {
+  CONVSTEP_WINDOW_LAST = 0, /* the last K; all L become the last L values of S followed by the tokens */
+  CONVSTEP_WINDOW_FIRST = 1 /* the first K; only those are rewritten, with the last K values of u */
+} convstep_window;
+
+/* A row is padding if one of its slots does not exist or is the null slot, if its tokens do not lie
+ * inside x, or if its accept count does not fit. It touches no state. */
+typedef enum convstep_padding_output {
+  CONVSTEP_PADDING_OUTPUT_ZERO = 0,
+  CONVSTEP_PADDING_OUTPUT_KEEP = 1 /* its y is left as it was */
+} convstep_padding_output;
+
+/* Data may be bf16, fp16 or fp32 in any mix. Indices are optional, int32, and read on the backend.
+ * If a row writes a slot that another row reads or writes, those rows' results are unspecified. */
+typedef struct convstep_conv1d_args {
+  size_t struct_size;
+  convstep_tensor x;         /* (B, D) or (B, D, T); (tokens, D) with token_offsets */
+  convstep_tensor state;     /* (slots, D, L); at least B slots unless `slots` is given */
+  convstep_tensor weight;    /* (D, W), W from 2 to 4 */
+  convstep_tensor bias;      /* (D); optional */
+  convstep_tensor y;         /* like x, and may be the very same view; the reference can also write fp32 */
+  convstep_tensor state_out; /* like state, and may be the very same view; gets only the columns rewritten */
+
+  convstep_tensor slots;        /* (B), or (B, n) to pick from: each row's slot; default: row b has slot b */
+  convstep_tensor read_choice;  /* (B): the column of `slots` that names the slot to read; default 0 */
+  convstep_tensor write_choice; /* (B): the same for the slot to write */
+  /* (B + 1): row b owns x[token_offsets[b] : token_offsets[b + 1]]. */
+  convstep_tensor token_offsets;
+  /* (B): S is a ring. With c = ring_positions[b], history[i] = S[(c - K + i) mod L], and token t goes to
+   * S[(c + t) mod L]. Needs CONVSTEP_WINDOW_LAST. */
+  convstep_tensor ring_positions;
+  /* (B): speculative decoding. With a = accepted_tokens[b], history is S[a - 1 : a - 1 + K], and the first
+   * K - 1 + T columns become u[1:]. Fits if 1 <= a <= L - K + 1 and K - 1 + T <= L.
+   * Needs CONVSTEP_WINDOW_FIRST. */
+  convstep_tensor accepted_tokens;
+
+  convstep_activation activation;
+  convstep_window window;
+  convstep_padding_output padding_output;
+  bool has_null_slot;
+  int64_t null_slot;
+  void *stream;
+} convstep_conv1d_args;
+
+CONVSTEP_API convstep_status convstep_conv1d_plan(const convstep_context *context,
+                                                  const convstep_conv1d_args *args, convstep_plan *plan);
+
+CONVSTEP_API convstep_status convstep_conv1d_step(const convstep_context *context,
+                                                  const convstep_conv1d_args *args);
+
+/* ---- Per-pixel norm and SiLU, which precede each convolution in Wan's decoders -------------------
+ *
+ *   y[b,c,t,h,w] = silu(x[b,c,t,h,w] / max(|x[b,:,t,h,w]|, 1e-12) * sqrt(C) * gamma[c])
+ *
+ * with |.| the Euclidean norm, in fp32. No workspace is needed. */
+
+typedef struct convstep_norm_silu_args {
+  size_t struct_size;
+  convstep_tensor x;     /* (B, C, T, H, W), bf16 or fp16 */
+  convstep_tensor gamma; /* (C), x's type or fp32 */
+  convstep_tensor y;     /* like x, and may be the very same view; the reference can also write fp32 */
+  void *stream;
+} convstep_norm_silu_args;
+
+CONVSTEP_API convstep_status convstep_norm_silu_plan(const convstep_context *context,
+                                                     const convstep_norm_silu_args *args,
+                                                     convstep_plan *plan);
+
+CONVSTEP_API convstep_status convstep_norm_silu(const convstep_context *context,
+                                                const convstep_norm_silu_args *args);
+
+#ifdef __cplusplus
+}
+#endif
+#endif
