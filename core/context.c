@@ -74,7 +74,8 @@ convstep_status convstep_context_create(const convstep_context_options *options,
                              .threads = wanted.threads,
                              .trust_pointers = wanted.trust_pointers,
                              .verbose = verbose && strcmp(verbose, "1") == 0,
-                             .forced_variant = -1};
+                             .forced_variant = -1,
+                             .workspace_limit = wanted.workspace_limit};
   convstep_status status =
       wanted.backend == CONVSTEP_BACKEND_AUTO ? open_best_backend(made) : open_backend(made, wanted.backend);
   if (status == CONVSTEP_OK && wanted.kernel)
@@ -87,8 +88,11 @@ convstep_status convstep_context_create(const convstep_context_options *options,
 }
 
 void convstep_context_destroy(convstep_context *context) {
-  if (context)
-    free(context->state);
+  if (!context)
+    return;
+  if (context->state && context->backend->close)
+    context->backend->close(context);
+  free(context->state);
   free(context);
 }
 

@@ -204,8 +204,20 @@ typedef struct {
   convstep_conv3d_pack_args args;
   cs_operand operand;
   packed_record record;
-  const cs_kernel *kernel;
+  const cs_kernel *kernel, *transformer; /* the second is null unless it adds to what the first packs */
 } pack_call;
+
+static void add_transformed(const convstep_context *context, pack_call *c) {
+  for (const cs_kernel *const *each = context->backend->kernels; *each && !c->transformer; each++) {
+    const cs_packing *packing = (*each)->transformed_packing;
+    const size_t bytes = packing && cs_may_run(context, *each) ? packing->bytes(*each, &c->record.weight) : 0;
+    if (bytes) {
+      c->transformer = *each;
+      c->record.weight.transformed = (size_t)cs_round_up((int64_t)c->record.bytes, CS_ALIGNMENT);
+      c->record.bytes = c->record.weight.transformed + bytes;
+    }
+  }
+}
 
 /* The kernel that takes a weight takes every input with it, so one pixel is enough to find it. */
 static convstep_status prepare_pack(const convstep_context *context, const convstep_conv3d_pack_args *args,
@@ -222,7 +234,8 @@ static convstep_status prepare_pack(const convstep_context *context, const convs
 
   const convstep_conv3d_args pixel = {
       .x = {.dtype = weight->dtype, .rank = 5, .shape = {1, weight->in_channels, 1, 1, 1}},
-      .y = {.dtype = weight->dtype}};
+      .y = {.dtype = weight->dtype},
+      .math = math};
   const cs_problem problem = {.operation = CONVSTEP_CONV3D, .conv3d = describe(&pixel, weight)};
   convstep_context any_variant = *context;
   any_variant.forced_variant = -1;
@@ -230,6 +243,8 @@ static convstep_status prepare_pack(const convstep_context *context, const convs
   CS_TRY(cs_choose(&any_variant, &problem, &choice));
   c->kernel = choice.kernel;
   c->record.bytes = c->kernel->packing->bytes(c->kernel, weight);
+  if (c->args.transform)
+    add_transformed(context, c);
   return CONVSTEP_OK;
 }
 
@@ -252,6 +267,9 @@ convstep_status convstep_conv3d_pack(const convstep_context *context, const conv
   CS_TRY(cs_claim_buffer(context, "buffer", c.args.buffer, c.args.buffer_bytes, c.record.bytes, &c.operand, 1,
                          &buffer));
   CS_TRY(c.kernel->packing->pack(context, c.kernel, &c.record.weight, buffer, c.args.stream));
+  if (c.transformer)
+    CS_TRY(c.transformer->transformed_packing->pack(context, c.transformer, &c.record.weight,
+                                                    buffer + c.record.weight.transformed, c.args.stream));
   c.record.weight.view = (cs_volume){.data = buffer};
   c.record.weight.format = c.kernel->packing;
   c.record.device = context->device;

@@ -37,6 +37,7 @@ typedef struct cs_weight {
   convstep_dtype dtype;
   convstep_math math; /* the most that a packed weight serves */
   const void *format; /* the cs_packing that wrote it, or null */
+  size_t transformed; /* how far past view.data the transformed filters lie; 0 if none were packed */
 } cs_weight;
 
 /* Whether an unpacked weight's taps all lie view.column apart, in the order of cs_tap_at(). */

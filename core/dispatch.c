@@ -63,6 +63,14 @@ convstep_status cs_force_kernel(convstep_context *context, const char *name) {
                  context->backend->name);
 }
 
+static bool is_excluded(const convstep_context *context, const cs_kernel *kernel) {
+  return context->forced_kernel && strcmp(context->forced_kernel, kernel->name) != 0;
+}
+
+bool cs_may_run(const convstep_context *context, const cs_kernel *kernel) {
+  return !is_excluded(context, kernel) && !why_unavailable(context, kernel);
+}
+
 static const char *why_declined(const convstep_context *context, const cs_kernel *kernel,
                                 const cs_problem *problem, cs_plan *plan) {
   const char *reason = why_unavailable(context, kernel);
@@ -98,8 +106,7 @@ convstep_status cs_choose(const convstep_context *context, const cs_problem *pro
   const char *declined = context->forced_kernel, *reason = "it implements another operation";
   for (const cs_kernel *const *each = context->backend->kernels; *each; each++) {
     const cs_kernel *kernel = *each;
-    if (kernel->operation != problem->operation ||
-        (context->forced_kernel && strcmp(context->forced_kernel, kernel->name) != 0))
+    if (kernel->operation != problem->operation || is_excluded(context, kernel))
       continue;
     reason = why_declined(context, kernel, problem, &choice->plan);
     if (!reason) {

@@ -12,6 +12,9 @@ typedef struct cs_choice {
 /* Narrows the context to the kernel or variant of that name, in any letter case. */
 convstep_status cs_force_kernel(convstep_context *context, const char *name);
 
+/* Whether the kernel is available, and the context is not forced to another. */
+bool cs_may_run(const convstep_context *context, const cs_kernel *kernel);
+
 /* The first kernel of the context that accepts the problem. */
 convstep_status cs_choose(const convstep_context *context, const cs_problem *problem, cs_choice *choice);
 

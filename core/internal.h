@@ -80,7 +80,9 @@ struct cs_kernel {
   /* "name:variant" for indices from 0, and null past the last. May itself be null. */
   const char *(*variant_name)(int index);
   const cs_packing *packing; /* conv3d only. A kernel that takes a weight must take every input with it. */
-  const void *detail;        /* the backend's own */
+  /* What this kernel adds to a packed weight on request, as cs_weight.transformed. May be null. */
+  const cs_packing *transformed_packing;
+  const void *detail; /* the backend's own */
 };
 
 typedef struct cs_backend {
@@ -90,6 +92,7 @@ typedef struct cs_backend {
   /* Fills in the context's threads, hardware and state. */
   convstep_status (*open)(convstep_context *context);
   /* The rest is null for backends on host memory. */
+  void (*close)(convstep_context *context); /* releases what the state holds */
   convstep_status (*alloc)(const convstep_context *context, size_t bytes, void **memory);
   convstep_status (*free)(const convstep_context *context, void *memory);
   convstep_status (*copy)(const convstep_context *context, void *to, const void *from, size_t bytes);
@@ -110,6 +113,7 @@ struct convstep_context {
   bool trust_pointers, verbose;
   const char *forced_kernel; /* a kernel's own name, or null */
   int forced_variant;
+  size_t workspace_limit;
   char hardware[192];
   cs_gpu_trouble gpu_trouble; /* set by a CUDA backend that fails to open */
   void *state;                /* the backend's own, from malloc */

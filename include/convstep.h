@@ -113,6 +113,9 @@ typedef struct convstep_context_options {
   int32_t threads;     /* the most CPU threads a step uses; 0: the cores that this process may use */
   bool trust_pointers; /* skip asking CUDA, on every step, whether the device can reach each tensor */
   const char *kernel;  /* a name from convstep_kernel_at(): run that kernel or fail; null: choose */
+  /* Fast math may take this many bytes of workspace, past the bound at CONVSTEP_MAX_SCRATCH_BYTES. On CUDA,
+   * layers of about 512 channels and more gain from up to 1 GB, and anything but 0 loads cuBLASLt. */
+  size_t workspace_limit;
 } convstep_context_options;
 
 /* `options` may be null. Asking for a backend, device or kernel that is absent is an error. So is AUTO beside
@@ -198,7 +201,7 @@ typedef enum convstep_math {
   CONVSTEP_MATH_FAST = 1   /* permits fewer multiplies, at an error of 5e-3 on normal data, 1e-2 on hard */
 } convstep_math;
 
-/* A step's workspace never exceeds the packed weights' size plus this. */
+/* A step's workspace never exceeds the packed weights' size plus this, unless workspace_limit lets it. */
 #define CONVSTEP_MAX_SCRATCH_BYTES 64000000
 
 /* Filled by convstep_conv3d_pack(). It refers to the caller's buffer and may be copied freely, but it is
@@ -245,6 +248,9 @@ typedef struct convstep_conv3d_pack_args {
   void *stream;
   void *buffer; /* any alignment; must stay unchanged while steps use the packed weight */
   size_t buffer_bytes;
+  /* Adds the transformed filters that a step would make in its workspace_limit: four times the weight's size.
+   * Does nothing where no step of this context could use them. */
+  bool transform;
 } convstep_conv3d_pack_args;
 
 CONVSTEP_API convstep_status convstep_conv3d_pack_size(const convstep_context *context,

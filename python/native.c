@@ -38,7 +38,9 @@ static PyObject *allocate(reader *r, size_t bytes, void **memory) {
 /* ---- Contexts ---- */
 
 static PyObject *open_context(PyObject *module, PyObject *arguments) {
-  convstep_context_options options = {.struct_size = sizeof options, .trust_pointers = true};
+  /* Only fast math draws on the limit. PyTorch has loaded cuBLASLt already. */
+  convstep_context_options options = {
+      .struct_size = sizeof options, .trust_pointers = true, .workspace_limit = 1000000000};
   convstep_context *context = NULL;
   if (!PyArg_ParseTuple(arguments, "iiiz", &options.backend, &options.device, &options.threads,
                         &options.kernel))
@@ -70,6 +72,7 @@ static PyObject *pack(PyObject *module, PyObject *const *arguments, Py_ssize_t c
   a.stream = take_stream(&r);
   a.weight = take_operand(&r, "weight");
   a.math = (convstep_math)take_integer(&r);
+  a.transform = take_integer(&r);
   if (r.failed)
     return NULL;
   convstep_status status = convstep_conv3d_pack_size(context, &a, &a.buffer_bytes);

@@ -25,6 +25,8 @@ const kernel *kernels_for(convstep_operation operation) {
   return lists[operation];
 }
 
+bool takes_every_step(const kernel *k) { return !k->is_variant && strcmp(k->name, "staged") != 0; }
+
 static void copy_elements(const convstep_tensor *to, const convstep_tensor *from) {
   for (int64_t i = count_elements(to) - 1; i >= 0; i--)
     cs_move(element_at(to, i), to->dtype, 0, element_at(from, i), from->dtype, 0);

@@ -19,6 +19,9 @@ const kernel *kernels_for(convstep_operation operation);
 
 #define EACH_KERNEL(k, operation) for (const kernel *(k) = kernels_for(operation); (k)->name; (k)++)
 
+/* Whether it is neither one tile of a kernel nor the staged kernel, which is for fast math alone. */
+bool takes_every_step(const kernel *k);
+
 /* Runs a copy of `t`, and asserts that nothing but the outputs' own elements changed. Returns false if the
  * kernel declines; else the caller frees `result`. */
 bool run_on(const kernel *k, const trial *t, trial *result, const char *label);

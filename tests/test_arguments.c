@@ -301,7 +301,7 @@ Test(arguments, host_memory_on_cuda_is_refused_or_works) {
 
 Test(arguments, a_plan_holds_once_the_tensors_are_allocated) {
   EACH_KERNEL(k, CONVSTEP_CONV3D)
-    for (uint64_t i = 0, random = 1; i < 300 && !k->is_variant; i++) {
+    for (uint64_t i = 0, random = 1; i < 300 && takes_every_step(k); i++) {
       int64_t in[] = {1, 16 * draw(&random, 4, 16), draw(&random, 1, 4), draw(&random, 224, 480),
                       8 * draw(&random, 28, 60)};
       const int64_t out[] = {1, 16 * draw(&random, 4, 16), in[2], in[3], in[4]};
@@ -328,7 +328,7 @@ Test(arguments, workspace_stays_within_the_packed_weights_and_64_mb) {
                                {2, 256, 128, 17, 7200, 12801},
                                {1, 65536, 8, 3, 64, 64}};
   EACH_KERNEL(k, CONVSTEP_CONV3D)
-    for (int i = 0; i < 2 * CS_COUNT(layers) && !k->is_variant; i++) {
+    for (int i = 0; i < 2 * CS_COUNT(layers) && takes_every_step(k); i++) {
       const int64_t *n = layers[i / 2];
       const convstep_conv3d_args a = {
           sizeof a, .x = convstep_dense(NULL, CONVSTEP_BF16, 5, (int64_t[]){n[0], n[1], n[3], n[4], n[5]}),

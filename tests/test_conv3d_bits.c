@@ -134,7 +134,8 @@ Test(conv3d_bits, the_carry_keeps_denormals_and_nan_payloads) {
   }
 }
 
-/* Outside the window the bits are those of the clean run, which also makes fast math causal to the bit. */
+/* Outside the window the bits are those of the clean run, which also makes fast math causal to the bit.
+ * In the staged kernel a whole tile shares its roundings, so test_staged.c tests each half on its own. */
 Test(conv3d_bits, a_nan_or_an_infinity_reaches_only_its_window) {
   enum { CHANNELS = 41, FRAMES = 6, HEIGHT = 10, WIDTH = 16, ROW = 4, COLUMN = 7, PIXELS = HEIGHT * WIDTH };
   for (int i = 0; i < 8; i++) {
@@ -147,7 +148,7 @@ Test(conv3d_bits, a_nan_or_an_infinity_reaches_only_its_window) {
              CONVSTEP_BF16, 0, i / 2 % 2 ? NAN : INFINITY);
     sample windows = expect(&clean), before, after;
     EACH_KERNEL(k, CONVSTEP_CONV3D) {
-      if (!sample_on(k, &clean, &windows, &before, "clean") ||
+      if (strcmp(k->name, "staged") == 0 || !sample_on(k, &clean, &windows, &before, "clean") ||
           !sample_on(k, &spoilt, &windows, &after, "spoilt"))
         continue;
       int wrong = 0;

@@ -9,7 +9,7 @@ TestSuite(large, .init = skip_unless_full);
 static void check_in_place(trial t) {
   sample want = expect(&t);
   EACH_KERNEL(k, t.operation) {
-    if (k->is_variant)
+    if (!takes_every_step(k))
       continue;
     for (const block *b = t.blocks; b < t.blocks + t.block_count; b++)
       if (b->written)

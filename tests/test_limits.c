@@ -91,7 +91,7 @@ Test(limits, ten_times_the_job_takes_at_most_ten_times_the_workspace) {
   const int64_t usual[SIZES] = {1, 128, 128, 3, 256, 288};
   for (convstep_operation operation = CONVSTEP_CONV3D; operation <= CONVSTEP_NORM_SILU; operation++)
     EACH_KERNEL(k, operation)
-      for (int i = 0; i < 2 * SIZES && !k->is_variant; i++) {
+      for (int i = 0; i < 2 * SIZES && takes_every_step(k); i++) {
         int64_t n[SIZES];
         for (int d = 0; d < SIZES; d++)
           n[d] = usual[d] * (d == i / 2 ? 10 : 1);

@@ -25,7 +25,7 @@ cs_layout cs_whole_layout_of(const cs_volume *v, int64_t channels, cs_coord size
   return (layout == CS_PLANAR ? size.column : channels) % ALIGNED_ELEMENTS == 0 ? layout : CS_STRIDED;
 }
 
-static cs_filters packed_filters(const cs_weight *weight, void *buffer) {
+cs_filters cs_packed_filters(const cs_weight *weight, void *buffer) {
   const int64_t tap = cs_round_up(weight->out_channels, CS_SWIZZLE_ROWS) * CS_K_BLOCK;
   const int64_t k_block = cs_spatial_taps(weight->taps) * tap;
   return (cs_filters){
@@ -33,7 +33,7 @@ static cs_filters packed_filters(const cs_weight *weight, void *buffer) {
 }
 
 static size_t bytes_of_sets(const cs_weight *weight, int sets) {
-  return (size_t)cs_round_up(sets * packed_filters(weight, NULL).set * 2, CS_ALIGNMENT);
+  return (size_t)cs_round_up(sets * cs_packed_filters(weight, NULL).set * 2, CS_ALIGNMENT);
 }
 
 size_t cs_filters_bytes(const cs_weight *weight, int sets) {
@@ -53,7 +53,7 @@ cudaError_t cs_prepare_filters(const cs_weight *weight, int sets, void *workspac
   const cs_volume *view = &weight->view;
   const bool packs = cs_filters_bytes(weight, sets) > 0;
   if (packs || weight->format)
-    *filters = packed_filters(weight, packs ? workspace : view->data);
+    *filters = cs_packed_filters(weight, packs ? workspace : view->data);
   else
     *filters = (cs_filters){view->data, view->batch, view->column, CS_K_BLOCK, view->frame};
   const cs_preparation preparation = {*weight, *filters, packs ? sets : 0, flag_count, flags};
@@ -71,7 +71,7 @@ static size_t packed_bytes(const cs_kernel *kernel, const cs_weight *weight) {
 
 static convstep_status pack(const convstep_context *context, const cs_kernel *kernel, const cs_weight *weight,
                             void *buffer, void *stream) {
-  const cs_preparation preparation = {*weight, packed_filters(weight, buffer), sets_of(weight)};
+  const cs_preparation preparation = {*weight, cs_packed_filters(weight, buffer), sets_of(weight)};
   cs_visit visit;
   CS_TRY(cs_cuda_enter(context, stream, &visit));
   return cs_cuda_leave(&visit, "packing", cs_launch_preparation(&preparation, visit.queue));

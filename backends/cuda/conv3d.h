@@ -32,6 +32,8 @@ enum { CS_SUM_SET = CS_MAX_TIME_TAPS, CS_ALTERNATING_SET, CS_PAIR_SETS };
 
 extern const cs_packing cs_cuda_packing;
 
+cs_filters cs_packed_filters(const cs_weight *weight, void *buffer);
+
 /* The workspace that the first `sets` of the weight need: none if they can be read where they lie. */
 size_t cs_filters_bytes(const cs_weight *weight, int sets);
 

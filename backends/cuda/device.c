@@ -4,9 +4,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "staged/cublaslt.h"
+
 enum { OLDEST_CAPABILITY = 80, DRIVER_API_VERSION = 12000 };
 
-static convstep_status status_of(const char *what, cudaError_t error) {
+convstep_status cs_cuda_status(const char *what, cudaError_t error) {
   if (error == cudaSuccess)
     return CONVSTEP_OK;
   (void)cudaGetLastError(); /* reported here, so the caller's next check must not find it again */
@@ -33,23 +35,23 @@ convstep_status cs_cuda_enter(const convstep_context *context, void *stream, cs_
   (void)device->get_current(&visit->previous);
   /* A thread with no context yet gets the one that its own first call to the runtime would give it. */
   if (cudaGetDevice(&index) == cudaSuccess && index == context->device)
-    return visit->previous ? CONVSTEP_OK : status_of("selecting the device", cudaSetDevice(index));
+    return visit->previous ? CONVSTEP_OK : cs_cuda_status("selecting the device", cudaSetDevice(index));
 
   /* Through the driver, because cudaSetDevice can only be undone by starting up the caller's device. */
   CUcontext primary = NULL;
-  CS_TRY(status_of("selecting the device", find_primary_context(device, context->device, &primary)));
+  CS_TRY(cs_cuda_status("selecting the device", find_primary_context(device, context->device, &primary)));
   visit->switched = device->set_current(primary) == CUDA_SUCCESS;
-  return status_of("selecting the device", visit->switched ? cudaSuccess : cudaErrorDeviceUninitialized);
+  return cs_cuda_status("selecting the device", visit->switched ? cudaSuccess : cudaErrorDeviceUninitialized);
 }
 
 convstep_status cs_cuda_leave(const cs_visit *visit, const char *what, cudaError_t result) {
   if (visit->switched)
     (void)visit->queue.device->set_current(visit->previous);
-  return status_of(what, result);
+  return cs_cuda_status(what, result);
 }
 
 static convstep_status find_in_driver(const char *name, void *function) {
-  return status_of(
+  return cs_cuda_status(
       name, cudaGetDriverEntryPointByVersion(name, function, DRIVER_API_VERSION, cudaEnableDefault, NULL));
 }
 
@@ -77,6 +79,25 @@ static convstep_status explain_absence(convstep_context *context, cudaError_t er
   return cs_fail(CONVSTEP_ERROR_UNAVAILABLE, "%s: %s", start, cudaGetErrorString(error));
 }
 
+static convstep_status read_rates(int index, const struct cudaDeviceProp *card, cs_device *device) {
+  int clock = 0, memory_clock = 0; /* in kHz */
+  CS_TRY(cs_cuda_status("reading the clock", cudaDeviceGetAttribute(&clock, cudaDevAttrClockRate, index)));
+  CS_TRY(cs_cuda_status("reading the clock",
+                        cudaDeviceGetAttribute(&memory_clock, cudaDevAttrMemoryClockRate, index)));
+  device->cycles_per_second = 1e3 * clock;
+  device->bytes_per_second = 2e3 * memory_clock * card->memoryBusWidth / 8;
+  return CONVSTEP_OK;
+}
+
+static convstep_status open_cublaslt(const convstep_context *context) {
+  cs_device *device = context->state;
+  cs_visit visit;
+  CS_TRY(cs_cuda_enter(context, NULL, &visit));
+  const convstep_status status = cs_cublaslt_open(&device->cublaslt);
+  CS_TRY(cs_cuda_leave(&visit, "loading cuBLASLt", cudaSuccess));
+  return status;
+}
+
 static convstep_status open_device(convstep_context *context) {
   int count = 0;
   const cudaError_t error = cudaGetDeviceCount(&count);
@@ -85,7 +106,7 @@ static convstep_status open_device(convstep_context *context) {
   if (context->device >= count)
     return cs_fail(CONVSTEP_ERROR_UNAVAILABLE, "device is %d, but CUDA has %d", context->device, count);
   struct cudaDeviceProp card;
-  CS_TRY(status_of("reading the device's properties", cudaGetDeviceProperties(&card, context->device)));
+  CS_TRY(cs_cuda_status("reading the device's properties", cudaGetDeviceProperties(&card, context->device)));
   cs_device device = {.capability = card.major * 10 + card.minor,
                       .processors = card.multiProcessorCount,
                       .shared_bytes = (int)card.sharedMemPerBlockOptin,
@@ -103,6 +124,7 @@ static convstep_status open_device(convstep_context *context) {
   CS_TRY(find_in_driver("cuDeviceGet", &device.get_device));
   CS_TRY(find_in_driver("cuDevicePrimaryCtxRetain", &device.retain_primary));
   CS_TRY(find_in_driver("cuDevicePrimaryCtxRelease", &device.release_primary));
+  CS_TRY(read_rates(context->device, &card, &device));
 
   context->state = malloc(sizeof device);
   if (!context->state)
@@ -111,7 +133,11 @@ static convstep_status open_device(convstep_context *context) {
   context->threads = 1;
   (void)snprintf(context->hardware, sizeof context->hardware, "%.96s, capability %d.%d, %d SMs, %d MiB L2",
                  card.name, card.major, card.minor, device.processors, card.l2CacheSize >> 20);
-  return CONVSTEP_OK;
+  return context->workspace_limit ? open_cublaslt(context) : CONVSTEP_OK;
+}
+
+static void close_device(convstep_context *context) {
+  cs_cublaslt_close(((cs_device *)context->state)->cublaslt);
 }
 
 static convstep_status allocate(const convstep_context *context, size_t bytes, void **memory) {
@@ -154,13 +180,15 @@ static convstep_status check_pointer(const convstep_context *context, const char
   return CONVSTEP_OK;
 }
 
-static const cs_kernel *const kernels[] = {&cs_cuda_conv3d_hopper, &cs_cuda_conv3d_mma, &cs_cuda_conv1d,
-                                           &cs_cuda_norm_silu, NULL};
+static const cs_kernel *const kernels[] = {&cs_cuda_conv3d_staged, &cs_cuda_conv3d_hopper,
+                                           &cs_cuda_conv3d_mma,    &cs_cuda_conv1d,
+                                           &cs_cuda_norm_silu,     NULL};
 
 const cs_backend cs_cuda_backend = {.id = CONVSTEP_BACKEND_CUDA,
                                     .name = "cuda",
                                     .kernels = kernels,
                                     .open = open_device,
+                                    .close = close_device,
                                     .alloc = allocate,
                                     .free = release,
                                     .copy = copy,

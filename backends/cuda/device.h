@@ -17,6 +17,8 @@ typedef struct cs_device {
   int processors;
   int shared_bytes; /* the most that a block may have */
   bool overlaps_launches, reaches_host_memory;
+  double cycles_per_second, bytes_per_second; /* the peaks of an SM and of memory */
+  struct cs_cublaslt *cublaslt;               /* null without a workspace limit, or if it is missing */
   /* From the driver, which is not linked. */
   PFN_cuTensorMapEncodeTiled_v12000 encode_tensor_map;
   PFN_cuCtxGetCurrent_v4000 get_current;
@@ -38,12 +40,16 @@ typedef struct cs_visit {
   CUcontext previous; /* null on a thread that had none */
 } cs_visit;
 
+/* `what` names the work that `error` is the result of. */
+convstep_status cs_cuda_status(const char *what, cudaError_t error);
+
 convstep_status cs_cuda_enter(const convstep_context *context, void *stream, cs_visit *visit);
 
 /* Turns the result of the visit's work into a status. `what` names the work. */
 convstep_status cs_cuda_leave(const cs_visit *visit, const char *what, cudaError_t result);
 
-extern const cs_kernel cs_cuda_conv3d_hopper, cs_cuda_conv3d_mma, cs_cuda_conv1d, cs_cuda_norm_silu;
+extern const cs_kernel cs_cuda_conv3d_staged, cs_cuda_conv3d_hopper, cs_cuda_conv3d_mma, cs_cuda_conv1d,
+    cs_cuda_norm_silu;
 
 #ifdef __cplusplus
 }

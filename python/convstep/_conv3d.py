@@ -70,11 +70,14 @@ def _packed_bytes(buffer: Tensor, size: int) -> Tensor:
     return buffer
 
 
-def pack_weight(weight: Tensor, *, math: str = "exact") -> PackedWeight:
+def pack_weight(weight: Tensor, *, math: str = "exact", transform: bool = False) -> PackedWeight:
     """Packs a (Cout, Cin, 3 or 1, 3, 3) weight once, to save each step that work.
 
     Later changes to `weight` are not seen. Steps can use fast math only if it was asked for here too.
     Call it outside compiled code.
+
+    On wide layers, fast math on CUDA also transforms the filters in each step. `transform=True` keeps those
+    too, for four times the weight's size. It does nothing without fast math, or on the CPU.
     """
     expect_tensor("weight", weight, 5, "(Cout, Cin, 3 or 1, 3, 3)")
     if is_recorded():
@@ -85,6 +88,7 @@ def pack_weight(weight: Tensor, *, math: str = "exact") -> PackedWeight:
         *place(weight, "weight"),
         weight.detach().resolve_neg(),
         choose("math", math, MATH),
+        bool(transform),
         partial(_aligned_bytes_on, weight.device),
     )
     name = hashlib.sha256(record).hexdigest()[:16]

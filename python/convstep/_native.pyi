@@ -20,7 +20,13 @@ def kernel_at(context: Context, index: int, /) -> tuple[str, int, bool, str | No
     """Name, operation, whether it is a variant, and why it is unavailable."""
 
 def pack(
-    context: Context, stream: int, weight: Tensor, math: int, allocate: Callable[[int], Tensor], /
+    context: Context,
+    stream: int,
+    weight: Tensor,
+    math: int,
+    transform: bool,
+    allocate: Callable[[int], Tensor],
+    /,
 ) -> tuple[Tensor, bytes]: ...
 
 # With None for their context, the steps take an Outline for each tensor, and only check their arguments.

@@ -23,7 +23,8 @@ static int64_t with_border(int64_t side, convstep_fill padding) {
 }
 
 trial conv3d_trial(const conv3d_case *c) {
-  trial t = {.operation = CONVSTEP_CONV3D, .packed = c->packed};
+  trial t = {
+      .operation = CONVSTEP_CONV3D, .packed = c->packed || c->transformed, .transformed = c->transformed};
   convstep_conv3d_args *a = &t.args.conv3d;
   *a = (convstep_conv3d_args){.struct_size = sizeof *a,
                               .history = c->history,

@@ -3,8 +3,11 @@
 #include <string.h>
 
 convstep_context *open_context(convstep_backend backend, const char *kernel, int threads) {
-  const convstep_context_options options = {
-      .struct_size = sizeof options, .backend = backend, .threads = threads, .kernel = kernel};
+  const convstep_context_options options = {.struct_size = sizeof options,
+                                            .backend = backend,
+                                            .threads = threads,
+                                            .kernel = kernel,
+                                            .workspace_limit = WORKSPACE_LIMIT};
   convstep_context *context = NULL;
   const convstep_status status = convstep_context_create(&options, &context);
   if (status != CONVSTEP_ERROR_UNAVAILABLE)
@@ -57,7 +60,8 @@ static void *allocate_poisoned(const convstep_context *context, size_t bytes) {
 
 static void pack_weight(staged *s) {
   convstep_conv3d_args *a = &s->args.conv3d;
-  convstep_conv3d_pack_args pack = {.struct_size = sizeof pack, .weight = a->weight, .math = a->math};
+  convstep_conv3d_pack_args pack = {
+      .struct_size = sizeof pack, .weight = a->weight, .math = a->math, .transform = s->source->transformed};
   must(convstep_conv3d_pack_size(s->context, &pack, &pack.buffer_bytes));
   pack.buffer = s->packed_buffer = allocate_poisoned(s->context, pack.buffer_bytes);
   must(convstep_conv3d_pack(s->context, &pack, &s->packed));

@@ -5,6 +5,9 @@
 
 #include "trial.h"
 
+/* That of the Python package. */
+enum { WORKSPACE_LIMIT = 1000000000 };
+
 typedef struct staged {
   const convstep_context *context;
   trial *source;

@@ -37,7 +37,8 @@ typedef struct conv3d_case {
   data_kind data;
   bool has_column_padding;
   convstep_fill column_padding;
-  bool per_frame; /* a 1 x 3 x 3 filter */
+  bool per_frame;   /* a 1 x 3 x 3 filter */
+  bool transformed; /* packed, and with transformed filters */
 } conv3d_case;
 
 typedef struct conv1d_case {
@@ -79,7 +80,7 @@ enum { MAX_TENSORS = 12, POISON = 0xff };
 typedef struct trial {
   convstep_operation operation;
   step_args args;
-  bool packed;
+  bool packed, transformed;
   int block_count;
   block blocks[MAX_TENSORS];
 } trial;

@@ -1,0 +1,290 @@
+// The input transform, which also writes the carry.
+//
+// A tile's exponent depends on all its channels, and finding it first would mean reading x twice. So one
+// kernel transforms every tile with the usual exponent and notes its peak, and a second redoes those that did
+// not fit.
+#include "../launch.cuh"
+#include "range.cuh"
+
+namespace convstep::staged {
+namespace {
+
+// What a block transforms at a time: one group of channels in one stream frame of a strip.
+struct Job {
+  int first_channel, first_tile, frame;
+
+  CS_DEVICE int channel() const { return first_channel + 2 * lane_index(); }
+};
+
+// The frame of cache_out that a stream frame is copied to; null data if there is none.
+CS_DEVICE cs_volume carry_of(const cs_conv3d &p, int frame) {
+  cs_volume carry = p.cache_out;
+  carry.data =
+      carry.data && frame >= p.size.frame ? cs_at(&carry, 0, 0, frame - p.size.frame, 0, 0) : nullptr;
+  return carry;
+}
+
+// Which pixel of an axis lies at `offset` in the input tile that starts at `first`, in the source and in the
+// carry. -1 stands for a zero in the one, and in the other for a pixel that is not this tile's to copy.
+struct SourceIndex {
+  CS_DEVICE int operator()(cs_axis axis, int first, int offset) const {
+    return cs_source_index(axis, first + offset);
+  }
+};
+
+struct CarryIndex {
+  CS_DEVICE int operator()(cs_axis axis, int first, int offset) const {
+    const cs_range range = cs_carried_range(axis, first, kOut);
+    const int index = first + offset - cs_leading_padding(axis);
+    return index >= range.begin && index < range.end ? index : -1;
+  }
+};
+
+// A loader gives each thread the 36 words of its tile and channels, and writes the carry. To save
+// instructions it reads something that exists in place of a tile, a channel or a pixel that does not. Such a
+// pixel is then cleared, and such a channel's factor is zero.
+
+// Channels-last: a thread loads its own words.
+struct ChannelsLastLoader {
+  static constexpr int kBlocksPerSm = 2;
+
+  // A tile's pixels within a frame. Twelve lanes find a row or a column each.
+  struct Pixels {
+    static constexpr unsigned kAll = (1 << 2 * kIn) - 1;
+    int offsets[2 * kIn];
+    unsigned present;
+
+    template <class Index>
+    CS_DEVICE Pixels(const cs_conv3d &p, const cs_volume &volume, Tile tile, Index index_at) {
+      const bool is_row = lane_index() < kIn;
+      const int index =
+          index_at(is_row ? p.rows : p.columns, is_row ? tile.row : tile.column, lane_index() % kIn);
+      const int offset = max(index, 0) * static_cast<int>(is_row ? volume.row : volume.column);
+      present = __ballot_sync(kAllLanes, index >= 0) & kAll;
+      CS_UNROLL
+      for (int i = 0; i < 2 * kIn; i++)
+        offsets[i] = __shfl_sync(kAllLanes, offset, i);
+    }
+
+    CS_DEVICE int offset(int i) const { return offsets[i / kIn] + offsets[kIn + i % kIn]; }
+    CS_DEVICE bool has(int i) const { return (~present & (1 << i / kIn | 1 << (kIn + i % kIn))) == 0; }
+  };
+
+  static CS_DEVICE void load(const cs_band &band, Job job, uint32_t (&words)[CS_MODES]) {
+    const cs_conv3d &p = band.conv;
+    const Tile tile(band, min(job.first_tile + warp_index(), band.tiles - 1));
+    const int channel = min(job.channel(), static_cast<int>(p.in_channels) - 2);
+    const cs_volume source = cs_stream_volume(&p, job.frame), carry = carry_of(p, job.frame);
+    Pixels pixels(p, source, tile, SourceIndex{});
+    if (source.data) {
+      uint16_t *from = opaque(cs_at(&source, tile.batch, 0, 0, 0, 0) + channel);
+      CS_UNROLL
+      for (int i = 0; i < CS_MODES; i++)
+        words[i] = word_at(from + pixels.offset(i));
+    } else {
+      pixels.present = 0;
+    }
+    if (pixels.present != Pixels::kAll) {
+      CS_UNROLL
+      for (int i = 0; i < CS_MODES; i++)
+        words[i] = pixels.has(i) ? words[i] : 0;
+    }
+    if (carry.data) {
+      const Pixels carried(p, carry, tile, CarryIndex{});
+      uint16_t *to = opaque(cs_at(&carry, tile.batch, 0, 0, 0, 0) + channel);
+      CS_UNROLL
+      for (int i = 0; i < CS_MODES; i++)
+        if (carried.has(i))
+          word_at(to + carried.offset(i)) = words[i];
+    }
+  }
+};
+
+// Any other strides, and best for NCDHW: lanes run along the strip's rows, each warp with a few channels, and
+// shared memory turns that around.
+struct TransposingLoader {
+  static constexpr int kBlocksPerSm = 3;
+  static constexpr int kLine = CS_STRIP_TILES * kIn, kWarpChannels = CS_GROUP_CHANNELS / CS_STRIP_TILES;
+
+  // Calls f(slot, present, the address of each channel) for each pixel of this lane. A slot is a pixel's
+  // place in the strip's six lines, of which three rounds of a warp cover two.
+  template <class Index, class F>
+  static CS_DEVICE void for_each_pixel(const cs_band &band, Job job, const cs_volume &volume, Index index_at,
+                                       F f) {
+    const cs_conv3d &p = band.conv;
+    const int first_channel = job.first_channel + warp_index() * kWarpChannels;
+    int64_t channel_bytes[kWarpChannels];
+    CS_UNROLL
+    for (int c = 0; c < kWarpChannels; c++)
+      channel_bytes[c] =
+          opaque(min(first_channel + c, static_cast<int>(p.in_channels) - 1) * volume.channel * 2);
+    CS_UNROLL
+    for (int round = 0; round < 2 * kLine / kWarp; round++) {
+      const int slot = round * kWarp + lane_index();
+      const Tile tile(band, min(job.first_tile + slot % kLine / kIn, band.tiles - 1));
+      const int column = index_at(p.columns, tile.column, slot % kIn);
+      uint16_t *top =
+          cs_at(&volume, tile.batch, 0, 0, 0, 0) + max(column, 0) * static_cast<int>(volume.column);
+      CS_UNROLL
+      for (int line = 0; line < kIn; line += 2) {
+        const int row = index_at(p.rows, tile.row, line + slot / kLine);
+        uint16_t *pixel = opaque(top + max(row, 0) * static_cast<int>(volume.row));
+        f(line * kLine + slot, (row | column) >= 0, [&](int channel) -> uint16_t & {
+          return *opaque(
+              reinterpret_cast<uint16_t *>(reinterpret_cast<char *>(pixel) + channel_bytes[channel]));
+        });
+      }
+    }
+  }
+
+  static CS_DEVICE void load(const cs_band &band, Job job, uint32_t (&words)[CS_MODES]) {
+    __shared__ uint32_t strip[kIn * kLine][kWarp + 1];
+    const bool is_absent = job.frame < band.conv.absent_frames;
+    const cs_volume source = cs_stream_volume(&band.conv, max(job.frame, band.conv.absent_frames)),
+                    carry = carry_of(band.conv, job.frame);
+    const int first_word = warp_index() * kWarpChannels / 2;
+    constexpr unsigned kLowHalves = 0x5410, kZeros = 0x3333; // as selectors for __byte_perm
+    for_each_pixel(band, job, source, SourceIndex{}, [&](int slot, bool present, auto element) {
+      CS_UNROLL
+      for (int c = 0; c < kWarpChannels; c += 2)
+        strip[slot][first_word + c / 2] =
+            __byte_perm(element(c), element(c + 1), present && !is_absent ? kLowHalves : kZeros);
+    });
+    if (carry.data)
+      for_each_pixel(band, job, carry, CarryIndex{}, [&](int slot, bool present, auto element) {
+        CS_UNROLL
+        for (int c = 0; c < kWarpChannels && present; c++)
+          element(c) = strip[slot][first_word + c / 2] >> c % 2 * 16;
+      });
+    __syncthreads();
+    CS_UNROLL
+    for (int i = 0; i < CS_MODES; i++)
+      words[i] = strip[i / kIn * kLine + warp_index() * kIn + i % kIn][lane_index()];
+  }
+};
+
+// Of each half, and a NaN if there is one.
+CS_DEVICE uint32_t largest_magnitudes(const uint32_t (&pixels)[CS_MODES]) {
+  constexpr uint32_t kBoth = kMagnitude << 16 | kMagnitude;
+  uint32_t largest = 0;
+  CS_UNROLL
+  for (int i = 0; i < CS_MODES; i++)
+    asm("{.reg .b32 t; abs.bf16x2 t, %1; max.NaN.bf16x2 %0, %0, t;}" : "+r"(largest) : "r"(pixels[i]));
+  return largest & kBoth;
+}
+
+CS_DEVICE bool has_nonfinite(uint32_t word) {
+  return (word & kInfinity) == kInfinity || (word >> 16 & kInfinity) == kInfinity;
+}
+
+// A NaN or an infinity would spread over the whole tile. So it is transformed as a zero, and the output
+// transform puts a NaN wherever a filter meets its pixel. Returns the bits of those pixels.
+CS_DEVICE unsigned long long clear_nonfinite(uint32_t (&pixels)[CS_MODES]) {
+  unsigned long long cleared = 0;
+  CS_UNROLL
+  for (int i = 0; i < CS_MODES; i++)
+    if (has_nonfinite(pixels[i])) {
+      cleared |= 1ULL << i;
+      pixels[i] = 0;
+    }
+  return cleared;
+}
+
+CS_DEVICE int biased_peak(uint32_t magnitude, int biased_in_exponent) {
+  return magnitude && biased_in_exponent ? exponent_of(magnitude) + biased_in_exponent : 0;
+}
+
+// Doing a job again changes nothing but V's exponent.
+template <class Loader> CS_DEVICE void transform(const cs_band &band, Job job, int exponent) {
+  const int tile = job.first_tile + warp_index();
+  const int2 in_exponents = *reinterpret_cast<const int2 *>(band.filters.in_exponents + job.channel());
+  uint32_t pixels[CS_MODES];
+  Loader::load(band, job, pixels);
+  if (tile >= band.tiles || job.frame < band.conv.absent_frames)
+    return;
+
+  cs_tile_range &range = ranges_of(band, tile)[job.frame];
+  uint32_t largest = largest_magnitudes(pixels);
+  if (has_nonfinite(largest)) {
+    atomicOr(&range.nonfinite, clear_nonfinite(pixels));
+    largest = largest_magnitudes(pixels);
+  }
+  const int peak = __reduce_max_sync(kAllLanes, max(biased_peak(largest & 0xffff, in_exponents.x),
+                                                    biased_peak(largest >> 16, in_exponents.y)));
+  if (lane_index() == 0)
+    atomicMax(&range.peak, peak);
+
+  const Float2 factors = {power_of_two(in_exponents.x - kBias - exponent),
+                          power_of_two(in_exponents.y - kBias - exponent)};
+  Float2 d[CS_MODES];
+  CS_UNROLL
+  for (int i = 0; i < CS_MODES; i++)
+    d[i] = factors * widen<Bf16>(pixels[i]);
+  CS_UNROLL
+  for (int column = 0; column < kIn; column++)
+    transform_input<kIn>(d + column);
+  uint16_t *to =
+      opaque(band.inputs + tile * cs_input_row(&band) + job.frame * band.filters.in_channels + job.channel());
+  CS_UNROLL
+  for (int mode = 0; mode < CS_MODES; mode++, to = opaque(to + band.tiles * cs_input_row(&band))) {
+    if (mode % kIn == 0)
+      transform_input<1>(d + mode);
+    word_at(to) = round<F16>(d[mode]);
+  }
+}
+
+template <class Loader, int Blocks>
+__global__ __launch_bounds__(kStripThreads,
+                             Blocks) void transform_inputs(const __grid_constant__ cs_band band) {
+  const Job job = {static_cast<int>(blockIdx.x) * CS_GROUP_CHANNELS,
+                   static_cast<int>(blockIdx.y) * CS_STRIP_TILES, static_cast<int>(blockIdx.z)};
+  wait_for_earlier_kernels();
+  transform<Loader>(band, job, kUsualExponent);
+}
+
+// A block walks through the frames of its strip. It gives each tile its exponents, transforms again where one
+// is not the usual one, and lists the seams.
+template <class Loader>
+__global__ __launch_bounds__(kStripThreads, 2) void settle_exponents(const __grid_constant__ cs_band band) {
+  const int first_tile = blockIdx.x * CS_STRIP_TILES, tile = first_tile + warp_index();
+  const bool records = tile < band.tiles && lane_index() == 0;
+  cs_tile_range *ranges = ranges_of(band, min(tile, band.tiles - 1));
+  wait_for_earlier_kernels();
+  int exponent = kUsualExponent;
+  int latest = -1, latest_other = -1; // frames that are not all zeros, with this exponent and with another
+  for (int frame = 0; frame < band.stream_frames; frame++) {
+    const int peak = ranges[frame].peak, output_frame = frame - band.conv.history_frames;
+    if (peak && !fits(peak, exponent)) {
+      exponent = exponent_for(peak);
+      latest_other = latest;
+    }
+    latest = peak ? frame : latest;
+    if (records) {
+      ranges[frame].exponent = peak ? exponent : kNoExponent;
+      if (output_frame >= 0 && latest_other >= output_frame)
+        band.seams[int64_t{output_frame} * band.tiles + atomicAdd(band.seam_counts + output_frame, 1)] = tile;
+    }
+    if (__syncthreads_or(peak && exponent != kUsualExponent))
+      for (int channel = 0; channel < band.filters.in_channels; channel += CS_GROUP_CHANNELS) {
+        transform<Loader>(band, {channel, first_tile, frame}, exponent);
+        __syncthreads(); // before the loader's shared memory is written again
+      }
+  }
+}
+
+template <class Loader> cudaError_t launch_both(const cs_band &band, cs_queue queue) {
+  const int strips = cs_ceil_div(band.tiles, CS_STRIP_TILES),
+            groups = band.filters.in_channels / CS_GROUP_CHANNELS;
+  const cudaError_t error = launch(transform_inputs<Loader, Loader::kBlocksPerSm>, band,
+                                   {dim3(groups, strips, band.stream_frames), kStripThreads}, queue);
+  return error ? error : launch(settle_exponents<Loader>, band, {dim3(strips), kStripThreads}, queue);
+}
+
+} // namespace
+} // namespace convstep::staged
+
+cudaError_t cs_launch_input_transform(const cs_band *band, cs_queue queue) {
+  using namespace convstep::staged;
+  return band->loads_words ? launch_both<ChannelsLastLoader>(*band, queue)
+                           : launch_both<TransposingLoader>(*band, queue);
+}
