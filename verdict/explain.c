@@ -52,8 +52,8 @@ static void begin_line(char *text, const char *tensor) { append(text, "%s%s: ", 
 
 const char *cs_explain(const cs_verdict *verdict, const cs_expected *want, char text[CS_EXPLANATION_BYTES]) {
   static const char *const clip[] = {"sample", "channel", "frame", "row", "column"},
-                           *const tokens[] = {"row", "channel", "token"},
-                           *const pool[] = {"slot", "channel", "column"};
+                           *const tokens[CONVSTEP_MAX_RANK] = {"row", "channel", "token"},
+                           *const pool[CONVSTEP_MAX_RANK] = {"slot", "channel", "column"};
   const bool is_conv1d = want->operation == CONVSTEP_CONV1D;
   const cs_faults *y = &verdict->y, *carry = &verdict->carry;
   *text = '\0';

@@ -4,8 +4,8 @@
 
 #include <stdbool.h>
 
-typedef struct column {
-  const char *name; /* null ends the list */
+typedef struct column { // NOLINT(clang-analyzer-optin.performance.Padding): ordered for its initializers
+  const char *name;     /* null ends the list */
   int width;
   const char *format;                           /* of a number; null for text */
   enum { SHOWN, JSON_ONLY, JSON_LITERAL } kind; /* the latter two come last; a literal is text that is JSON */
