@@ -54,7 +54,7 @@ expect 0 "['norm_silu']" column operation bench norm_silu 1,8,2,4,4 2,8 --activa
 small=(2,16,24,2,9,16 9,72 1,24,2,3,5)
 for options in '--history replicate --padding none,reflect --no-bias --taps 2 --window first --spare-columns 2' \
   '--cached 1 --no-carry --weight-dtype fp32 --state-dtype fp16 --activation none --indices ring --tokens 5' \
-  '--filter 1x3x3 --math fast --residual --in-place --indices speculative --indices ragged --tokens 3' \
+  '--filter 1x3x3 --math fast --transformed --residual --in-place --indices speculative --indices ragged --tokens 3' \
   '--dtype fp16 --packed --indices choices --padding-rows keep'; do
   # shellcheck disable=SC2086
   expect 0 "['ok']" verdicts check "${small[@]}" $options

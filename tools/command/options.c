@@ -31,7 +31,7 @@ const char USAGE[] =
     "  --padding MODE[,MODE for columns]     --residual\n"
     "      (zeros|replicate|reflect|none)    --no-carry         (no cache_out)\n"
     "  --history zeros|replicate             --cached 0|1|2     (frames; 2, or 0 with --history)\n"
-    "  --filter 3x3x3|1x3x3\n"
+    "  --filter 3x3x3|1x3x3                  --transformed      (packed, with transformed filters)\n"
     "for conv1d and norm_silu:\n"
     "  --activation silu|none\n"
     "for conv1d:\n"
@@ -75,37 +75,22 @@ static void read_indices(conv1d_case *c) {
   *kinds[CHOOSE("--indices", optarg, "slots", "choices", "ragged", "ring", "speculative")] = true;
 }
 
-static const struct option options[] = {{"backend", 1, NULL, 'b'},
-                                        {"kernel", 1, NULL, 'k'},
-                                        {"threads", 1, NULL, 't'},
-                                        {"dtype", 1, NULL, 'd'},
-                                        {"seed", 1, NULL, 's'},
-                                        {"json", 0, NULL, 'j'},
-                                        {"layout", 1, NULL, 'l'},
-                                        {"variants", 0, NULL, 'v'},
-                                        {"weight-dtype", 1, NULL, 'W'},
-                                        {"full", 0, NULL, 'f'},
-                                        {"no-bias", 0, NULL, 'B'},
-                                        {"in-place", 0, NULL, 'i'},
-                                        {"math", 1, NULL, 'm'},
-                                        {"packed", 0, NULL, 'w'},
-                                        {"padding", 1, NULL, 'p'},
-                                        {"residual", 0, NULL, 'r'},
-                                        {"no-carry", 0, NULL, 'C'},
-                                        {"history", 1, NULL, 'H'},
-                                        {"cached", 1, NULL, 'c'},
-                                        {"filter", 1, NULL, 'F'},
-                                        {"activation", 1, NULL, 'a'},
-                                        {"taps", 1, NULL, 'T'},
-                                        {"tokens", 1, NULL, 'n'},
-                                        {"state-dtype", 1, NULL, 'S'},
-                                        {"spare-columns", 1, NULL, 'x'},
-                                        {"window", 1, NULL, 'o'},
-                                        {"padding-rows", 1, NULL, 'P'},
-                                        {"indices", 1, NULL, 'I'},
-                                        {"help", 0, NULL, 'h'},
-                                        {"version", 0, NULL, 'V'},
-                                        {0}};
+static const struct option options[] = {{"backend", 1, NULL, 'b'},       {"kernel", 1, NULL, 'k'},
+                                        {"threads", 1, NULL, 't'},       {"dtype", 1, NULL, 'd'},
+                                        {"seed", 1, NULL, 's'},          {"json", 0, NULL, 'j'},
+                                        {"layout", 1, NULL, 'l'},        {"variants", 0, NULL, 'v'},
+                                        {"weight-dtype", 1, NULL, 'W'},  {"full", 0, NULL, 'f'},
+                                        {"no-bias", 0, NULL, 'B'},       {"in-place", 0, NULL, 'i'},
+                                        {"math", 1, NULL, 'm'},          {"packed", 0, NULL, 'w'},
+                                        {"padding", 1, NULL, 'p'},       {"residual", 0, NULL, 'r'},
+                                        {"no-carry", 0, NULL, 'C'},      {"history", 1, NULL, 'H'},
+                                        {"cached", 1, NULL, 'c'},        {"filter", 1, NULL, 'F'},
+                                        {"activation", 1, NULL, 'a'},    {"taps", 1, NULL, 'T'},
+                                        {"tokens", 1, NULL, 'n'},        {"state-dtype", 1, NULL, 'S'},
+                                        {"spare-columns", 1, NULL, 'x'}, {"window", 1, NULL, 'o'},
+                                        {"padding-rows", 1, NULL, 'P'},  {"indices", 1, NULL, 'I'},
+                                        {"transformed", 0, NULL, 'U'},   {"help", 0, NULL, 'h'},
+                                        {"version", 0, NULL, 'V'},       {0}};
 
 static bool given[128]; /* by an option's letter */
 
@@ -147,6 +132,7 @@ uint64_t read_options(int count, char **arguments, request *r) {
     case 'i': rows->in_place = r->norm.in_place = true; break;
     case 'm': clip->math = CHOOSE("--math", optarg, "exact", "fast"); break;
     case 'w': clip->packed = true; break;
+    case 'U': clip->transformed = true; break;
     case 'p': read_padding(clip); break;
     case 'r': clip->with_residual = true; break;
     case 'C': clip->no_carry = true; break;
