@@ -3,18 +3,10 @@
 // A tile's exponent depends on all its channels, and finding it first would mean reading x twice. So one
 // kernel transforms every tile with the usual exponent and notes its peak, and a second redoes those that did
 // not fit.
-#include "../launch.cuh"
 #include "range.cuh"
 
 namespace convstep::staged {
 namespace {
-
-// What a block transforms at a time: one group of channels in one stream frame of a strip.
-struct Job {
-  int first_channel, first_tile, frame;
-
-  CS_DEVICE int channel() const { return first_channel + 2 * lane_index(); }
-};
 
 // The frame of cache_out that a stream frame is copied to; null data if there is none.
 CS_DEVICE cs_volume carry_of(const cs_conv3d &p, int frame) {
@@ -45,8 +37,8 @@ struct CarryIndex {
 // pixel is then cleared, and such a channel's factor is zero.
 
 // Channels-last: a thread loads its own words.
-struct ChannelsLastLoader {
-  static constexpr int kBlocksPerSm = 2;
+struct ChannelsLastLoader : ByGroup {
+  static constexpr int kBlocksPerSm = 5;
 
   // A tile's pixels within a frame. Twelve lanes find a row or a column each.
   struct Pixels {
@@ -70,11 +62,11 @@ struct ChannelsLastLoader {
     CS_DEVICE bool has(int i) const { return (~present & (1 << i / kIn | 1 << (kIn + i % kIn))) == 0; }
   };
 
-  static CS_DEVICE void load(const cs_band &band, Job job, uint32_t (&words)[CS_MODES]) {
+  static CS_DEVICE void load(const cs_band &band, Job job, int frame, uint32_t (&words)[CS_MODES]) {
     const cs_conv3d &p = band.conv;
-    const Tile tile(band, min(job.first_tile + warp_index(), band.tiles - 1));
+    const Tile tile(band, min(job.tile, band.tiles - 1));
     const int channel = min(job.channel(), static_cast<int>(p.in_channels) - 2);
-    const cs_volume source = cs_stream_volume(&p, job.frame), carry = carry_of(p, job.frame);
+    const cs_volume source = cs_stream_volume(&p, frame), carry = carry_of(p, frame);
     Pixels pixels(p, source, tile, SourceIndex{});
     if (source.data) {
       uint16_t *from = opaque(cs_at(&source, tile.batch, 0, 0, 0, 0) + channel);
@@ -102,7 +94,7 @@ struct ChannelsLastLoader {
 
 // Any other strides, and best for NCDHW: lanes run along the strip's rows, each warp with a few channels, and
 // shared memory turns that around.
-struct TransposingLoader {
+struct TransposingLoader : ByStrip {
   static constexpr int kBlocksPerSm = 3;
   static constexpr int kLine = CS_STRIP_TILES * kIn, kWarpChannels = CS_GROUP_CHANNELS / CS_STRIP_TILES;
 
@@ -121,7 +113,7 @@ struct TransposingLoader {
     CS_UNROLL
     for (int round = 0; round < 2 * kLine / kWarp; round++) {
       const int slot = round * kWarp + lane_index();
-      const Tile tile(band, min(job.first_tile + slot % kLine / kIn, band.tiles - 1));
+      const Tile tile(band, min(job.tile - warp_index() + slot % kLine / kIn, band.tiles - 1));
       const int column = index_at(p.columns, tile.column, slot % kIn);
       uint16_t *top =
           cs_at(&volume, tile.batch, 0, 0, 0, 0) + max(column, 0) * static_cast<int>(volume.column);
@@ -137,11 +129,11 @@ struct TransposingLoader {
     }
   }
 
-  static CS_DEVICE void load(const cs_band &band, Job job, uint32_t (&words)[CS_MODES]) {
+  static CS_DEVICE void load(const cs_band &band, Job job, int frame, uint32_t (&words)[CS_MODES]) {
     __shared__ uint32_t strip[kIn * kLine][kWarp + 1];
-    const bool is_absent = job.frame < band.conv.absent_frames;
-    const cs_volume source = cs_stream_volume(&band.conv, max(job.frame, band.conv.absent_frames)),
-                    carry = carry_of(band.conv, job.frame);
+    const bool is_absent = frame < band.conv.absent_frames;
+    const cs_volume source = cs_stream_volume(&band.conv, max(frame, band.conv.absent_frames)),
+                    carry = carry_of(band.conv, frame);
     const int first_word = warp_index() * kWarpChannels / 2;
     constexpr unsigned kLowHalves = 0x5410, kZeros = 0x3333; // as selectors for __byte_perm
     for_each_pixel(band, job, source, SourceIndex{}, [&](int slot, bool present, auto element) {
@@ -195,15 +187,14 @@ CS_DEVICE int biased_peak(uint32_t magnitude, int biased_in_exponent) {
 }
 
 // Doing a job again changes nothing but V's exponent.
-template <class Loader> CS_DEVICE void transform(const cs_band &band, Job job, int exponent) {
-  const int tile = job.first_tile + warp_index();
+template <class Loader> CS_DEVICE void transform(const cs_band &band, Job job, int frame, int exponent) {
   const int2 in_exponents = *reinterpret_cast<const int2 *>(band.filters.in_exponents + job.channel());
   uint32_t pixels[CS_MODES];
-  Loader::load(band, job, pixels);
-  if (tile >= band.tiles || job.frame < band.conv.absent_frames)
+  Loader::load(band, job, frame, pixels);
+  if (job.tile >= band.tiles || frame < band.conv.absent_frames)
     return;
 
-  cs_tile_range &range = ranges_of(band, tile)[job.frame];
+  cs_tile_range &range = ranges_of(band, job.tile)[frame];
   uint32_t largest = largest_magnitudes(pixels);
   if (has_nonfinite(largest)) {
     atomicOr(&range.nonfinite, clear_nonfinite(pixels));
@@ -224,7 +215,7 @@ template <class Loader> CS_DEVICE void transform(const cs_band &band, Job job, i
   for (int column = 0; column < kIn; column++)
     transform_input<kIn>(d + column);
   uint16_t *to =
-      opaque(band.inputs + tile * cs_input_row(&band) + job.frame * band.filters.in_channels + job.channel());
+      opaque(band.inputs + job.tile * cs_input_row(&band) + frame * band.filters.in_channels + job.channel());
   CS_UNROLL
   for (int mode = 0; mode < CS_MODES; mode++, to = opaque(to + band.tiles * cs_input_row(&band))) {
     if (mode % kIn == 0)
@@ -233,20 +224,19 @@ template <class Loader> CS_DEVICE void transform(const cs_band &band, Job job, i
   }
 }
 
-template <class Loader, int Blocks>
-__global__ __launch_bounds__(kStripThreads,
-                             Blocks) void transform_inputs(const __grid_constant__ cs_band band) {
-  const Job job = {static_cast<int>(blockIdx.x) * CS_GROUP_CHANNELS,
-                   static_cast<int>(blockIdx.y) * CS_STRIP_TILES, static_cast<int>(blockIdx.z)};
+template <class Loader, int Threads, int Blocks>
+__global__ __launch_bounds__(Threads, Blocks) void transform_inputs(const __grid_constant__ cs_band band) {
+  const Job job = Loader::job(band.filters.in_channels);
   wait_for_earlier_kernels();
-  transform<Loader>(band, job, kUsualExponent);
+  transform<Loader>(band, job, blockIdx.z, kUsualExponent);
 }
 
 // A block walks through the frames of its strip. It gives each tile its exponents, transforms again where one
 // is not the usual one, and lists the seams.
 template <class Loader>
-__global__ __launch_bounds__(kStripThreads, 2) void settle_exponents(const __grid_constant__ cs_band band) {
-  const int first_tile = blockIdx.x * CS_STRIP_TILES, tile = first_tile + warp_index();
+__global__ __launch_bounds__(ByStrip::kThreads,
+                             2) void settle_exponents(const __grid_constant__ cs_band band) {
+  const int tile = blockIdx.x * CS_STRIP_TILES + warp_index();
   const bool records = tile < band.tiles && lane_index() == 0;
   cs_tile_range *ranges = ranges_of(band, min(tile, band.tiles - 1));
   wait_for_earlier_kernels();
@@ -266,18 +256,18 @@ __global__ __launch_bounds__(kStripThreads, 2) void settle_exponents(const __gri
     }
     if (__syncthreads_or(peak && exponent != kUsualExponent))
       for (int channel = 0; channel < band.filters.in_channels; channel += CS_GROUP_CHANNELS) {
-        transform<Loader>(band, {channel, first_tile, frame}, exponent);
+        transform<Loader>(band, {tile, channel}, frame, exponent);
         __syncthreads(); // before the loader's shared memory is written again
       }
   }
 }
 
 template <class Loader> cudaError_t launch_both(const cs_band &band, cs_queue queue) {
-  const int strips = cs_ceil_div(band.tiles, CS_STRIP_TILES),
-            groups = band.filters.in_channels / CS_GROUP_CHANNELS;
-  const cudaError_t error = launch(transform_inputs<Loader, Loader::kBlocksPerSm>, band,
-                                   {dim3(groups, strips, band.stream_frames), kStripThreads}, queue);
-  return error ? error : launch(settle_exponents<Loader>, band, {dim3(strips), kStripThreads}, queue);
+  const cudaError_t error =
+      launch(transform_inputs<Loader, Loader::kThreads, Loader::kBlocksPerSm>, band,
+             Loader::grid(band.tiles, band.filters.in_channels, band.stream_frames), queue);
+  const Grid strips = {dim3(cs_ceil_div(band.tiles, CS_STRIP_TILES)), ByStrip::kThreads};
+  return error ? error : launch(settle_exponents<Loader>, band, strips, queue);
 }
 
 } // namespace

@@ -1,5 +1,4 @@
 // The output transform of one frame. It adds the bias and the residual in fp32, and rounds once.
-#include "../launch.cuh"
 #include "range.cuh"
 
 namespace convstep::staged {
@@ -7,24 +6,15 @@ namespace {
 
 constexpr int kPixels = kOut * kOut;
 
-// A block's share: one group of channels of a strip.
-struct Job {
-  int first_channel; // of the layer
-  int first_tile;
-
-  CS_DEVICE int channel() const { return first_channel + 2 * lane_index(); }
-};
-
 // The residual may be y itself, so the storers read all that they need of it before they write.
 
 // Channels-last: a thread stores its own words.
-struct ChannelsLastStorer {
+struct ChannelsLastStorer : ByGroup {
   static CS_DEVICE void store(const cs_band &band, Job job, const Float2 (&values)[kPixels]) {
     const cs_conv3d &p = band.conv;
-    const int index = job.first_tile + warp_index();
-    if (index >= band.tiles || job.channel() >= p.out_channels)
+    if (job.tile >= band.tiles || job.channel() >= p.out_channels)
       return;
-    const Tile tile(band, index);
+    const Tile tile(band, job.tile);
     const int rows = p.size.row - tile.row, columns = p.size.column - tile.column;
     const auto for_each_word = [&](const cs_volume &volume, auto f) {
       uint16_t *corner =
@@ -47,7 +37,7 @@ struct ChannelsLastStorer {
 
 // Any other strides, and best for NCDHW: after a turn through shared memory, a lane has one column of the
 // strip and a warp a few channels.
-struct TransposingStorer {
+struct TransposingStorer : ByStrip {
   static constexpr int kWarpChannels = CS_GROUP_CHANNELS / CS_STRIP_TILES;
   static_assert(CS_STRIP_TILES * kOut == kWarp);
 
@@ -59,7 +49,7 @@ struct TransposingStorer {
     __syncthreads();
 
     const cs_conv3d &p = band.conv;
-    const int index = job.first_tile + lane_index() / kOut, offset = warp_index() * kWarpChannels;
+    const int index = job.tile - warp_index() + lane_index() / kOut, offset = warp_index() * kWarpChannels;
     const Tile tile(band, index);
     const int column = tile.column + lane_index() % kOut, first_channel = job.first_channel + offset;
     if (index >= band.tiles || column >= p.size.column)
@@ -92,13 +82,13 @@ CS_DEVICE float bias_of(const cs_conv3d &p, int channel) {
              : 0;
 }
 
-template <class Storer>
-__global__ __launch_bounds__(kStripThreads, 2) void transform_outputs(const __grid_constant__ cs_band band) {
-  const int group = blockIdx.x * CS_GROUP_CHANNELS;
-  const Job job = {band.filters.first_channel + group, static_cast<int>(blockIdx.y) * CS_STRIP_TILES};
-  const int tile = min(job.first_tile + warp_index(), band.tiles - 1);
+template <class Storer, int Threads>
+__global__ __launch_bounds__(Threads) void transform_outputs(const __grid_constant__ cs_band band) {
+  const Job in_band = Storer::job(band.filters.out_channels);
+  const Job job = {in_band.tile, band.filters.first_channel + in_band.first_channel};
+  const int tile = min(job.tile, band.tiles - 1);
   const int64_t m_row = band.filters.out_channels;
-  uint16_t *from = band.products + tile * m_row + group + 2 * lane_index();
+  uint16_t *from = band.products + tile * m_row + in_band.channel();
   wait_for_earlier_kernels();
 
   uint32_t words[CS_MODES];
@@ -139,14 +129,16 @@ __global__ __launch_bounds__(kStripThreads, 2) void transform_outputs(const __gr
   Storer::store(band, job, values);
 }
 
+template <class Storer> cudaError_t launch_with(const cs_band &band, cs_queue queue) {
+  return launch(transform_outputs<Storer, Storer::kThreads>, band,
+                Storer::grid(band.tiles, band.filters.out_channels, 1), queue);
+}
+
 } // namespace
 } // namespace convstep::staged
 
 cudaError_t cs_launch_output_transform(const cs_band *band, cs_queue queue) {
-  using namespace convstep;
-  using namespace staged;
-  const dim3 blocks(band->filters.out_channels / CS_GROUP_CHANNELS, cs_ceil_div(band->tiles, CS_STRIP_TILES));
-  return launch(band->stores_words ? transform_outputs<ChannelsLastStorer>
-                                   : transform_outputs<TransposingStorer>,
-                *band, {blocks, kStripThreads}, queue);
+  using namespace convstep::staged;
+  return band->stores_words ? launch_with<ChannelsLastStorer>(*band, queue)
+                            : launch_with<TransposingStorer>(*band, queue);
 }

@@ -25,8 +25,8 @@ enum {
   CS_MODES = CS_INPUT_SIDE * CS_INPUT_SIDE
 };
 
-/* A warp transforms one group of channels of one tile, two to a thread, and a block a strip of consecutive
- * tiles. U, V and M are padded with zeros to whole groups. */
+/* A warp transforms one group of channels of one tile, two to a thread. U, V and M are padded with zeros to
+ * whole groups. A strip is a run of tiles that one block transposes. */
 enum { CS_GROUP_CHANNELS = 64, CS_STRIP_TILES = 8 };
 
 /* A block holds one output channel's weights in shared memory, of which every card has 99 KB. */
@@ -88,6 +88,9 @@ typedef struct cs_band {
 CS_INLINE int64_t cs_input_row(const cs_band *band) {
   return (int64_t)band->stream_frames * band->filters.in_channels;
 }
+
+/* Unlike a memset, it lets the next kernel launch early. `bytes` is a multiple of 16, as is the address. */
+cudaError_t cs_launch_clearing(void *memory, size_t bytes, cs_queue queue);
 
 /* Finds the exponents of the whole weight, given that in_exponents are zeros. */
 cudaError_t cs_launch_filter_exponents(const cs_filter_params *params, cs_queue queue);

@@ -25,7 +25,7 @@ static convstep_status launched(cudaError_t error) { return cs_cuda_status("the 
 
 static convstep_status find_exponents(const cs_filter_params *params, cs_queue queue) {
   const cs_transformed_filters *f = &params->filters;
-  CS_TRY(launched(cudaMemsetAsync(f->in_exponents, 0, (size_t)f->in_channels * sizeof(int), queue.stream)));
+  CS_TRY(launched(cs_launch_clearing(f->in_exponents, (size_t)f->in_channels * sizeof(int), queue)));
   return launched(cs_launch_filter_exponents(params, queue));
 }
 
@@ -64,7 +64,7 @@ static cs_gemm gemm_of(const cs_band *band) {
 
 static convstep_status transform_inputs(const cs_band *band, cs_queue queue) {
   const size_t bytes = (size_t)((char *)band->seams - (char *)band->ranges);
-  CS_TRY(launched(cudaMemsetAsync(band->ranges, 0, bytes, queue.stream)));
+  CS_TRY(launched(cs_launch_clearing(band->ranges, bytes, queue)));
   return launched(cs_launch_input_transform(band, queue));
 }
 

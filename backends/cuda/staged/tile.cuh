@@ -1,7 +1,8 @@
-// Finding a tile, and addressing memory in few instructions.
+// Dealing tiles out to warps, finding them, and addressing memory in few instructions.
 #pragma once
 
 #include "../element.cuh"
+#include "../launch.cuh"
 #include "params.h"
 
 namespace convstep::staged {
@@ -20,7 +21,41 @@ struct Tile {
   }
 };
 
-constexpr int kStripThreads = CS_STRIP_TILES * kWarp;
+// A warp's work: one group of channels of one tile. At the end of a grid, the tile may lie past the band's
+// last.
+struct Job {
+  int tile, first_channel;
+
+  CS_DEVICE int channel() const { return first_channel + 2 * lane_index(); }
+};
+
+// A block takes one group of a strip of consecutive tiles, so that it can transpose them.
+struct ByStrip {
+  static constexpr int kThreads = CS_STRIP_TILES * kWarp;
+
+  static Grid grid(int tiles, int channels, int frames) {
+    return {dim3(channels / CS_GROUP_CHANNELS, cs_ceil_div(tiles, CS_STRIP_TILES), frames), kThreads};
+  }
+
+  static CS_DEVICE Job job(int) {
+    return {static_cast<int>(blockIdx.y) * CS_STRIP_TILES + warp_index(),
+            static_cast<int>(blockIdx.x) * CS_GROUP_CHANNELS};
+  }
+};
+
+// Consecutive warps take consecutive groups, which is the order of channels-last memory.
+struct ByGroup {
+  static constexpr int kWarps = 4, kThreads = kWarps * kWarp;
+
+  static Grid grid(int tiles, int channels, int frames) {
+    return {dim3(cs_ceil_div(tiles * (channels / CS_GROUP_CHANNELS), kWarps), 1, frames), kThreads};
+  }
+
+  static CS_DEVICE Job job(int channels) {
+    const unsigned index = blockIdx.x * kWarps + warp_index(), groups = channels / CS_GROUP_CHANNELS;
+    return {static_cast<int>(index / groups), static_cast<int>(index % groups) * CS_GROUP_CHANNELS};
+  }
+};
 
 CS_DEVICE uint32_t &word_at(uint16_t *low) { return *reinterpret_cast<uint32_t *>(low); }
 
