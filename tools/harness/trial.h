@@ -35,8 +35,8 @@ typedef struct conv3d_case {
   bool no_bias, fp32_bias, no_carry, packed, with_residual, residual_in_place;
   layout x, cache, weight, residual, y, cache_out;
   data_kind data;
-  bool has_column_padding;
   convstep_fill column_padding;
+  bool has_column_padding;
   bool per_frame;   /* a 1 x 3 x 3 filter */
   bool transformed; /* packed, and with transformed filters */
 } conv3d_case;
