@@ -229,6 +229,11 @@ def replaced_norm(vae, pick):
     pick(vae, is_block).norm2 = Halved()
 
 
+@edit
+def replaced_shortcut(vae, pick):
+    vae.decoder.mid_block.resnets[1].conv_shortcut = pick.choice([nn.AdaptiveAvgPool3d(1), nn.ReLU(True)])
+
+
 def has_own_weight(module):
     weight = module._parameters.get("weight") if is_conv(module) else None
     return weight is not None and "forward" not in vars(module)

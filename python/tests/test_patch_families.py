@@ -85,12 +85,13 @@ def test_an_encoder_gets_the_plain_tier(device, model):
 
 def test_a_decoder_alone_and_a_pipeline(tmp_path):
     class Pipeline(diffusers.DiffusionPipeline):
-        def __init__(self, vae):
+        def __init__(self, vae: diffusers.AutoencoderKLWan):
             self.register_modules(vae=vae)
 
     pipe, z = Pipeline(build()), latents()
     assert "vae.decoder.conv_in" in convstep.patch(pipe).served
     whole = count(pipe.vae, z)
+    assert Pipeline.from_pipe(pipe, dtype=torch.float16).vae is pipe.vae
     Pipeline(pipe.vae).save_pretrained(tmp_path)
     assert Pipeline.load_config(tmp_path)["vae"] == ["diffusers", "AutoencoderKLWan"]
     assert (
@@ -175,6 +176,17 @@ def test_fp32_and_gradients_run_stock_with_one_warning(model):
         assert count(vae.requires_grad_(False), z.half())["residual"]
 
 
+def test_the_report_goes_by_the_type_that_convolutions_compute_in():
+    def are_conditional(vae):
+        return {"once it computes in bf16" in text for text in convstep.patch(vae).served.values()}
+
+    mixed, cast = build("HunyuanVideo"), build(dtype=torch.float32)
+    mixed.decoder.conv_norm_out.float()
+    cast.enable_layerwise_casting(torch.float16, torch.float32)
+    assert are_conditional(mixed) == {False}
+    assert are_conditional(cast) == are_conditional(build(dtype=torch.float64)) == {True}
+
+
 def test_an_interrupted_decode_leaves_no_cache():
     vae, z = twins()[1], latents()
     want = decode(vae, z)
@@ -252,6 +264,15 @@ def test_compiles_whole(device, model):
     assert error(got, decode(stock, z)) < TOLERANCE
     assert got.is_contiguous()
     assert calls["residual"] == count(vae, z)["residual"]
+
+
+def test_each_class_has_its_own_limit_of_recompilations():
+    block, x = twins()[1].decoder.mid_block.resnets[0], latents(shape=(1, 16, 1, 2, 3))
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for layer in (block.norm1, block.conv1):
+            layer.compile(backend="eager", fullgraph=True)
+            assert torch.equal(layer(x), layer.forward(x))
 
 
 def test_exports():

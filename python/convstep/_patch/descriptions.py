@@ -99,7 +99,7 @@ class Decoder(NamedTuple):
     dtype: torch.dtype
 
 
-def _compute_type(module: nn.Module, name: str) -> torch.dtype | None:
+def compute_type(module: nn.Module, name: str) -> torch.dtype | None:
     """Of a parameter, while its module runs. None if it is computed on access, or is a tensor subclass."""
     parameter = module._parameters.get(name)
     if parameter is None or not is_ordinary(parameter):
@@ -117,10 +117,10 @@ def conv(
     padding: str = "zeros",
 ) -> Conv | None:
     """Describes an nn.Conv2d or nn.Conv3d, if it has this filter and itself pads by `own_padding` zeros."""
-    dtype, ones = _compute_type(module, "weight"), (1,) * len(kernel)
+    dtype, ones = compute_type(module, "weight"), (1,) * len(kernel)
     if dtype is None or module.weight.shape[2:] != kernel:
         return None
-    if module._parameters.get("bias", True) is not None and _compute_type(module, "bias") != dtype:
+    if module._parameters.get("bias", True) is not None and compute_type(module, "bias") != dtype:
         return None
     settings = (module.stride, module.dilation, module.groups, module.padding, module.padding_mode)
     if settings != (ones, ones, 1, own_padding, "zeros"):
@@ -138,7 +138,7 @@ def inner_conv(module: Any, *, history: str, padding: str) -> Conv | None:
 
 def pixel_norm(module: Any) -> PixelNorm | None:
     """Describes the norm that Wan introduced, and that other families copy down to its attributes."""
-    if _compute_type(module, "gamma") not in AUTOCAST_TYPES or module.gamma.shape[1:] != (1, 1, 1):
+    if compute_type(module, "gamma") not in AUTOCAST_TYPES or module.gamma.shape[1:] != (1, 1, 1):
         return None
     is_unbiased = not isinstance(module.bias, Tensor) and module.bias == 0
     is_scaled = not isinstance(module.scale, Tensor) and module.scale == module.gamma.shape[0] ** 0.5
@@ -176,6 +176,9 @@ def stage(
 
 def block(first: Stage | None, second: Stage | None, shortcut: nn.Module | None) -> Block | None:
     if first is None or second is None or first.conv.dtype != second.conv.dtype:
+        return None
+    # The executor runs the shortcut out of turn and does not broadcast its result. Other modules could tell.
+    if shortcut is not None and not isinstance(getattr(shortcut, "conv", shortcut), (nn.Identity, nn.Conv3d)):
         return None
     return Block([first, second], shortcut, first.conv.dtype)
 

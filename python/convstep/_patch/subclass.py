@@ -42,11 +42,27 @@ def _override(stock: type[Any], name: str) -> Callable[..., Any]:
             return stock_method(self, *arguments, **keywords)
         return patch.methods[name](self, stock_method, *arguments, **keywords)
 
+    # torch.compile limits the recompilations of each code object, so no two overrides share one.
+    method.__code__ = method.__code__.replace()
     return method
 
 
 def is_override(function: object) -> bool:
     return getattr(function, "__globals__", None) is globals()
+
+
+def _metaclass(stock: type[Any]) -> Any:
+    """Makes a whole model's subclass equal to `stock`: diffusers' `from_pipe` drops a VAE of another type.
+
+    A layer's subclass stays distinct, since the guard and torch.compile keep sets and caches of types.
+    """
+    if not hasattr(stock, "from_pretrained"):
+        return type
+
+    def equals(kind: type[Any], other: object) -> bool:
+        return kind is other or (other is stock and "_convstep_stock" in vars(kind))
+
+    return type("Alias", (type(stock),), {"__eq__": equals, "__hash__": lambda _: hash(stock)})
 
 
 @functools.cache
@@ -59,7 +75,7 @@ def _subclass(stock: type[Any], names: tuple[str, ...]) -> type[Any]:
 
     namespace = {name: _override(stock, name) for name in names}
     identity = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
-    subclass = type(
+    subclass: type[Any] = _metaclass(stock)(
         stock.__name__, (stock,), {**namespace, **identity, "__reduce_ex__": reduce, "_convstep_stock": stock}
     )
     return subclass

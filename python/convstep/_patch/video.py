@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import nn
 
 from . import fused, guard, hooks, plain, subclass, trial
-from .descriptions import Family, Rule
+from .descriptions import Family, Rule, compute_type
 from .families import FAMILIES
+from .operands import SERVED_TYPES
 from .report import PatchReport
 
 
@@ -27,6 +27,14 @@ def _rule_for(module: nn.Module, family: Family) -> Rule | None:
     return family.rules.get(kind.__name__) if is_known else None
 
 
+def _condition(module: nn.Module, inherited: str) -> str:
+    """What the report adds to a module's line. A module with no convolution inherits its parent's."""
+    for each in module.modules():
+        if isinstance(each, (nn.Conv2d, nn.Conv3d)) and (dtype := compute_type(each, "weight")):
+            return "" if dtype in SERVED_TYPES else ", once it computes in bf16 or fp16"
+    return inherited
+
+
 @dataclass
 class _Walk:
     """One patch on its way through a model."""
@@ -38,21 +46,21 @@ class _Walk:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     seen: set[nn.Module] = field(default_factory=set)
 
-    def visit(self, name: str, module: nn.Module, family: Family | None = None) -> None:
+    def visit(self, name: str, module: nn.Module, family: Family | None = None, condition: str = "") -> None:
         """`family` is set within a decoder. Children come first, as their parent is described by them."""
         if module in self.seen:
             return
         self.seen.add(module)
-        kind = _library_class(module)
+        kind, condition = _library_class(module), _condition(module, condition)
         for each in FAMILIES:
             if (kind.__module__, kind.__name__) == (each.source, each.decoder):
                 family = each if self._passes_trial(name, each) else None
         for child_name, child in module.named_children():
-            self.visit(f"{name}.{child_name}".lstrip("."), child, family)
+            self.visit(f"{name}.{child_name}".lstrip("."), child, family, condition)
         if any((kind.__module__, kind.__name__) == (each.source, each.autoencoder) for each in FAMILIES):
             self._install(module, {each: fused.decode for each in fused.DECODES if hasattr(kind, each)})
         else:
-            self._serve(name, module, family and _rule_for(module, family))
+            self._serve(name, module, family and _rule_for(module, family), condition)
 
     def _passes_trial(self, name: str, family: Family) -> bool:
         if family.autoencoder not in self.failures:
@@ -72,7 +80,7 @@ class _Walk:
         if methods:
             subclass.install(module, subclass.Patch(methods, rule, self.math, self.id))
 
-    def _serve(self, name: str, module: nn.Module, rule: Rule | None) -> None:
+    def _serve(self, name: str, module: nn.Module, rule: Rule | None, condition: str) -> None:
         methods: dict[str, Callable[..., Any]] = {}
         served = left = None
         if isinstance(module, nn.Conv3d) and (left := plain.why_left(module)) is None:
@@ -83,13 +91,10 @@ class _Walk:
             left = guard.obstacle(module) if hooks.reaches_class_forward(module) else "its forward is wrapped"
             served = rule.what if left is None else served
         elif rule is not None and module._modules:
-            left, rule = f"not {rule.what}", None
-        else:
-            rule = None
-        self._install(module, methods, rule)
+            left = f"not {rule.what}"
+        self._install(module, methods, rule if "forward" in methods else None)
         if served is not None:
-            is_fp32 = any(each.dtype == torch.float32 for each in module.parameters())
-            self.report.served[name] = f"{served}, once it computes in bf16 or fp16" if is_fp32 else served
+            self.report.served[name] = served + condition
         elif left is not None:
             self.report.left[name] = left
 

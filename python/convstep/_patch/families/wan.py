@@ -114,7 +114,7 @@ NORM = Rule("a per-pixel norm", describe.pixel_norm, _norm_forward)
 def rules(prefix: str) -> dict[str, Rule]:
     return {
         f"{prefix}CausalConv3d": Rule(
-            "a causal convolution, with its padding and cache", _conv, _conv_forward
+            "a causal 3x3x3 convolution with its padding and cache, or a 1x1x1 one", _conv, _conv_forward
         ),
         f"{prefix}RMS_norm": NORM,
         f"{prefix}Upsample": Rule("a 2x nearest upsampling", _upsample, _upsample_forward, rank=4),
