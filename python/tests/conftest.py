@@ -1,7 +1,16 @@
+import gc
 import os
 
 import pytest
 import torch
+
+
+def pytest_collection_finish():
+    gc.freeze()  # else each full collection takes half a second to walk what the frameworks have imported
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -259,6 +259,8 @@ def test_a_changed_diffusers_gets_the_plain_tier(untried, monkeypatch, signature
 @pytest.mark.parametrize("model", ["Wan", "HunyuanVideo"])
 def test_compiles_whole(device, model):
     (stock, vae), z = twins(model, device), latents(device, shape=(1, 4, 2, 2, 3))
+    for up_block in (*stock.decoder.up_blocks, *vae.decoder.up_blocks):
+        del up_block.resnets[1:]  # each takes a second to compile
     with counting() as calls:
         got = torch.compile(vae.decode, backend="aot_eager", fullgraph=True)(z).sample
     assert error(got, decode(stock, z)) < TOLERANCE
