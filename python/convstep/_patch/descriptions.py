@@ -1,7 +1,8 @@
 """The terms in which an adapter says what its family's layers, blocks and decoder are.
 
 A description is made from the modules as they are now, and lasts no longer than a decode. It names modules
-and never their weights, which an offloaded module has only while it runs.
+and never their weights, which an offloaded module has only while it runs. Each has a `dtype`: that of its
+filters, or None if it has none.
 """
 
 from collections.abc import Callable
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .hooks import hooks_of
-from .operands import AUTOCAST_TYPES, is_ordinary
+from .operands import FLOAT_TYPES, is_ordinary
 from .subclass import patch_of
 
 
@@ -100,7 +101,7 @@ class Decoder(NamedTuple):
 
 
 def compute_type(module: nn.Module, name: str) -> torch.dtype | None:
-    """Of a parameter, while its module runs. None if it is computed on access, or is a tensor subclass."""
+    """A parameter's type while its module runs. None if it is parametrized, or is a tensor subclass."""
     parameter = module._parameters.get(name)
     if parameter is None or not is_ordinary(parameter):
         return None
@@ -120,7 +121,9 @@ def conv(
     dtype, ones = compute_type(module, "weight"), (1,) * len(kernel)
     if dtype is None or module.weight.shape[2:] != kernel:
         return None
-    if module._parameters.get("bias", True) is not None and compute_type(module, "bias") != dtype:
+    # A parametrized bias is missing from `_parameters`, where an absent one is None.
+    is_unbiased = "bias" in module._parameters and module.bias is None
+    if not is_unbiased and compute_type(module, "bias") != dtype:
         return None
     settings = (module.stride, module.dilation, module.groups, module.padding, module.padding_mode)
     if settings != (ones, ones, 1, own_padding, "zeros"):
@@ -138,7 +141,7 @@ def inner_conv(module: Any, *, history: str, padding: str) -> Conv | None:
 
 def pixel_norm(module: Any) -> PixelNorm | None:
     """Describes the norm that Wan introduced, and that other families copy down to its attributes."""
-    if compute_type(module, "gamma") not in AUTOCAST_TYPES or module.gamma.shape[1:] != (1, 1, 1):
+    if compute_type(module, "gamma") not in FLOAT_TYPES or module.gamma.shape[1:] != (1, 1, 1):
         return None
     is_unbiased = not isinstance(module.bias, Tensor) and module.bias == 0
     is_scaled = not isinstance(module.scale, Tensor) and module.scale == module.gamma.shape[0] ** 0.5
@@ -164,14 +167,11 @@ def stage(
     found = _child_conv(convolution)
     if found is None:
         return None
-    fuses = (
-        type(activation) is nn.SiLU and not hooks_of(activation) and isinstance(_described(norm), PixelNorm)
-    )
-    # The guard passes no dropout that is on.
-    is_idle = dropout is None or (type(dropout) is nn.Dropout and not hooks_of(dropout))
-    return Stage(
-        norm, activation, PixelNorm(norm, (norm,)) if fuses else None, None if is_idle else dropout, found
-    )
+    is_silu = type(activation) is nn.SiLU and not hooks_of(activation)
+    fused_norm = PixelNorm(norm, (norm,)) if is_silu and isinstance(_described(norm), PixelNorm) else None
+    if type(dropout) is nn.Dropout and not hooks_of(dropout):
+        dropout = None  # the guard has seen that it is off
+    return Stage(norm, activation, fused_norm, dropout, found)
 
 
 def block(first: Stage | None, second: Stage | None, shortcut: nn.Module | None) -> Block | None:
@@ -181,6 +181,15 @@ def block(first: Stage | None, second: Stage | None, shortcut: nn.Module | None)
     if shortcut is not None and not isinstance(getattr(shortcut, "conv", shortcut), (nn.Identity, nn.Conv3d)):
         return None
     return Block([first, second], shortcut, first.conv.dtype)
+
+
+def resnet(module: Any, dropout: nn.Module | None) -> Block | None:
+    """Describes a block whose children have diffusers' usual names."""
+    return block(
+        stage(module.norm1, module.nonlinearity, module.conv1),
+        stage(module.norm2, module.nonlinearity, module.conv2, dropout),
+        module.conv_shortcut,
+    )
 
 
 def decoder(

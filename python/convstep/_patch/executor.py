@@ -25,11 +25,16 @@ def _arranged(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last_3d) if _runs_channels_last() else x
 
 
+def _stock_layout(weight: Tensor) -> torch.memory_format:
+    return torch.channels_last_3d if operands.is_channels_last(weight) else torch.contiguous_format
+
+
 def _layout(weight: Tensor) -> torch.memory_format:
     """Of a convolution's result. Outside a seal it is stock's, since the owner's code may `view` it."""
     seal = guard.current_seal()
-    last = operands.is_channels_last(weight) if seal is None else seal.channels_last
-    return torch.channels_last_3d if last else torch.contiguous_format
+    if seal is None:
+        return _stock_layout(weight)
+    return torch.channels_last_3d if seal.channels_last else torch.contiguous_format
 
 
 # ---- Layers ----
@@ -46,7 +51,7 @@ def convolve(
         module = conv.module
         x, weight, bias = operands.autocast(x, module.weight, module.bias)
         # Under autocast a residual may have another type, and stock's sum then has the wider of the two.
-        adds = residual is None or residual.dtype == x.dtype
+        fuses_sum = residual is None or residual.dtype == x.dtype
         y, cache_out = causal_conv3d_cache_step(
             x.contiguous(memory_format=_layout(weight)),
             None if cache is None else cache.to(x),
@@ -54,11 +59,11 @@ def convolve(
             bias,
             history=conv.history,
             padding=conv.padding,
-            residual=residual if adds else None,
+            residual=residual if fuses_sum else None,
             return_cache=return_cache,
             math=module._convstep.math,
         )
-        return y if residual is None or adds else y + residual, cache_out
+        return y if residual is None or fuses_sum else y + residual, cache_out
 
     result: tuple[Tensor, Tensor | None] = with_weights(conv.entered, step, x, residual)
     return result
@@ -80,6 +85,7 @@ def convolve_frames(conv: Conv, frames: Tensor) -> Tensor:
 
 
 def convolve_pointwise(conv: Conv, x: Tensor) -> Tensor:
+    """A 1 x 1 x 1 convolution, by PyTorch. As a matrix product it keeps a channels-last layout."""
     weight, bias = conv.module.weight, conv.module.bias
     if not _runs_channels_last():
         return nn.functional.conv3d(x, weight, bias)
@@ -96,7 +102,7 @@ def normalize(norm: PixelNorm, x: Tensor) -> Tensor:
 
 
 def double_frames(frames: Tensor) -> Tensor:
-    """Of (N, C, H, W). Channels-last it is one copy, which moves four channels as one element."""
+    """Upsamples (N, C, H, W). In channels-last that is one copy, which moves four channels as an int64."""
     count, channels, height, width = frames.shape
     if channels % 4 or not _runs_channels_last():
         return nn.functional.interpolate(frames, scale_factor=2.0, mode="nearest-exact").to(frames.dtype)
@@ -140,5 +146,4 @@ def run_decoder(decoder: Decoder, x: Tensor, body: Callable[[Tensor], Tensor], s
         x = body(step(decoder.first, _arranged(x), None))
         x = _activate(decoder.last, x)
         x = step(decoder.last.conv, x, None)
-    last = operands.is_channels_last(decoder.last.conv.module.weight)
-    return x.contiguous(memory_format=torch.channels_last_3d if last else torch.contiguous_format)
+    return x.contiguous(memory_format=_stock_layout(decoder.last.conv.module.weight))

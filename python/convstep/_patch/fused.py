@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from .._runtime import needs_gradient
 from . import guard, operands
 from .descriptions import Rule
 from .report import warn_once
@@ -19,6 +20,7 @@ DECODES = ("_decode", "tiled_decode")
 
 
 def _describe(module: nn.Module, rule: Rule) -> Any:
+    """None if the module cannot be fused. Under a seal the guard has run, and descriptions are kept."""
     seal = guard.current_seal()
     if seal is None or module not in seal.descriptions:
         return None if guard.obstacle(module) else rule.describe(module)
@@ -31,9 +33,7 @@ def forward(module: Any, stock: Callable[..., Any], *arguments: Any, **keywords:
     patch = module._convstep
     rule: Rule = patch.rule
     x: Any = arguments[0] if arguments else next(iter(keywords.values()), None)
-    if torch.is_grad_enabled() and operands.needs_gradients(
-        [*tree_leaves((arguments, keywords)), *module.parameters()]
-    ):
+    if torch.is_grad_enabled() and needs_gradient(*tree_leaves((arguments, keywords)), *module.parameters()):
         reason: str | None = operands.NEEDS_GRADIENTS
     else:
         reason = operands.input_refusal(x)
@@ -47,7 +47,7 @@ def forward(module: Any, stock: Callable[..., Any], *arguments: Any, **keywords:
             result = rule.forward(description, *arguments, **keywords)
             if result is not NotImplemented:
                 return result
-    # Only the lowest level warns, since those above it still leave the work to convstep.
+    # A module's layers, or the plain tier, may still serve the call. Only the last to refuse it warns.
     has_layers = any(name != "parametrizations" for name in module._modules)
     if reason is not None and not has_layers and "_conv_forward" not in patch.methods:
         warn_once(patch.id, reason)

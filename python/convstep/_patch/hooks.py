@@ -28,16 +28,20 @@ class Chain(NamedTuple):
 
 
 def chain_of(module: nn.Module) -> Chain:
+    """Each hook wraps the forward in a `partial`, and keeps the former one. accelerate keeps it on the module
+    as `_old_forward`, and diffusers in a link of its registry, whose list ends with the outermost.
+    """
     hooks: list[Any] = []
     holder: Any = module
     attribute, attributes = "forward", module.__dict__
     links = list(getattr(attributes.get("_diffusers_hook"), "_fn_refs", ()))
-    outer = attributes.get("_hf_hook")
+    accelerate_hook = attributes.get("_hf_hook")
     while isinstance(wrapper := getattr(holder, attribute), partial):
         author = getattr(wrapper.func, "__module__", None)
-        if author == "accelerate.hooks" and outer is not None:
-            hooks += outer.hooks if type(outer).__name__ == "SequentialHook" else [outer]
-            holder, attribute, outer = module, "_old_forward", None
+        if author == "accelerate.hooks" and accelerate_hook is not None:
+            is_sequence = type(accelerate_hook).__name__ == "SequentialHook"
+            hooks += accelerate_hook.hooks if is_sequence else [accelerate_hook]
+            holder, attribute, accelerate_hook = module, "_old_forward", None
         elif author == "diffusers.hooks.hooks" and links:
             holder = links.pop()
             hooks.append(getattr(holder.pre_forward, "__self__", None))

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._conv1d import ACTIVATIONS, causal_conv1d_update
+from .._runtime import needs_gradient
 from . import operands
 from .report import PatchReport, warn_once
 
@@ -29,10 +30,10 @@ def _call_refusal(
     x: Tensor, conv_state: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None
 ) -> str | None:
     tensors = [each for each in (x, conv_state, weight, bias) if each is not None]
-    if operands.needs_gradients(tensors):
+    if needs_gradient(*tensors):
         return operands.NEEDS_GRADIENTS
     for each in tensors:
-        if not operands.is_ordinary(each) or each.dtype not in operands.AUTOCAST_TYPES:
+        if not operands.is_ordinary(each) or each.dtype not in operands.FLOAT_TYPES:
             return f"it has a {type(each).__name__} of {each.dtype}"
     return operands.input_refusal(x) or _layer_refusal(weight.shape[1], activation)
 
@@ -81,15 +82,17 @@ def _replace(holder: Any, attribute: str) -> Update:
 
 
 def _restore(holder: Any, attribute: str, update: Update) -> None:
-    update.is_on = False  # someone may have wrapped it since, and their wrapper stays
+    update.is_on = False  # if someone has wrapped it since, it must stay, and now passes every call on
     if vars(holder).get(attribute) is update:
         del vars(holder)[attribute]
-        if getattr(holder, attribute, None) != update.stock:  # it was no method of the holder's class
+        if (
+            getattr(holder, attribute, None) != update.stock
+        ):  # unless the deletion has uncovered it, as a method
             vars(holder)[attribute] = update.stock
 
 
 def _replace_global(source: ModuleType) -> _Replacement:
-    # With the `kernels` package the global is an nn.Module. It must stay, as mixers are unpickled by it.
+    # With the `kernels` package the global is an nn.Module, which unpickling a mixer needs to find there.
     function = getattr(source, FUNCTION)
     holder, attribute = (function, "forward") if isinstance(function, nn.Module) else (source, FUNCTION)
     return _Replacement(holder, attribute, _replace(holder, attribute))

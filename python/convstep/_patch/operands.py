@@ -1,6 +1,5 @@
 """Which tensors a patched module may hand to convstep, and in which type."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,7 +9,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 SERVED_TYPES = (torch.bfloat16, torch.float16)
-AUTOCAST_TYPES = (*SERVED_TYPES, torch.float32)
+FLOAT_TYPES = (*SERVED_TYPES, torch.float32)
+"""Those that autocast converts, and that the norm's gain and the conv1d step may have."""
 NEEDS_GRADIENTS = "it needs gradients; use torch.no_grad()"
 
 # Other subclasses, such as quantised or sharded weights, have their own idea of a convolution.
@@ -19,10 +19,6 @@ _ORDINARY = (Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
 
 def is_ordinary(tensor: object) -> bool:
     return type(tensor) in _ORDINARY
-
-
-def needs_gradients(values: Iterable[object]) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in values)
 
 
 def autocast_type(x: Tensor) -> torch.dtype | None:
@@ -54,11 +50,11 @@ def input_refusal(x: Tensor) -> str | None:
 
 
 def type_refusal(x: Tensor, weight_type: torch.dtype | None) -> str | None:
-    """The same for the types of `x` and of the filter, if there is one."""
+    """Why convstep cannot compute with these types. An operation without a filter has no `weight_type`."""
     dtype = x.dtype
     if weight_type is not None:
         cast = autocast_type(x)
-        if cast is not None and dtype in AUTOCAST_TYPES and weight_type in AUTOCAST_TYPES:
+        if cast is not None and dtype in FLOAT_TYPES and weight_type in FLOAT_TYPES:
             dtype = cast
         elif weight_type != dtype:
             return f"its input is {dtype} and its weight {weight_type}"

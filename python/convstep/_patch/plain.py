@@ -13,6 +13,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.modules.utils import _triple
 
 from .._conv3d import conv3d_into
+from .._runtime import needs_gradient
 from . import operands
 from .guard import is_original
 from .report import warn_once
@@ -42,17 +43,18 @@ def _settings_refusal(conv: nn.Conv3d) -> str | None:
 
 
 def _is_foldable(padding: tuple[int, ...]) -> bool:
+    """Whether a step can do this padding itself."""
     return len(padding) == 3 and min(padding) >= 0 and max(padding) <= 1
 
 
 def _reaches_conv_forward(kind: type[Any]) -> bool:
     """Judges a subclass's forward by the names that its methods mention. Some call F.conv3d themselves."""
     for base in kind.__mro__[: kind.__mro__.index(nn.Conv3d)]:
-        codes = [getattr(each, "__wrapped__", each) for each in vars(base).values()]
-        names = {name for each in codes if hasattr(each, "__code__") for name in each.__code__.co_names}
+        methods = [getattr(each, "__wrapped__", each) for each in vars(base).values()]
+        names = {name for each in methods if hasattr(each, "__code__") for name in each.__code__.co_names}
         if "_conv_forward" in names:
             return True
-        if "forward" in vars(base) and "forward" not in names:
+        if "forward" in vars(base) and "forward" not in names:  # it never calls super().forward
             return False
     return True
 
@@ -73,7 +75,7 @@ def why_left(conv: nn.Conv3d) -> str | None:
 
 
 def _call_refusal(conv: nn.Conv3d, x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
-    if operands.needs_gradients((x, weight, bias)):
+    if needs_gradient(x, weight, bias):
         return operands.NEEDS_GRADIENTS
     if not operands.is_ordinary(weight) or not (bias is None or operands.is_ordinary(bias)):
         return f"its weight is a {type(weight).__name__}, or its bias no ordinary tensor"
@@ -92,11 +94,12 @@ def _padded(conv: nn.Conv3d, x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     mode = conv.padding_mode
     if mode == "zeros":
         return x, _zero_padding(conv)
-    sides = conv._reversed_padding_repeated_twice  # the other modes read this, and never `padding`
-    padding = (sides[4], sides[2], sides[0])
-    has_mode = mode == "replicate" or (mode == "reflect" and not padding[0] and min(x.shape[3:]) > 1)
-    if has_mode and _is_foldable(padding) and padding == (sides[5], sides[3], sides[1]):
-        return x, padding
+    sides = conv._reversed_padding_repeated_twice  # stock reads this in the other modes, never `padding`
+    before, after = (sides[4], sides[2], sides[0]), (sides[5], sides[3], sides[1])
+    # A step cannot wrap around, or reflect in time.
+    can_pad = mode == "replicate" or (mode == "reflect" and not before[0] and min(x.shape[3:]) > 1)
+    if can_pad and before == after and _is_foldable(before):
+        return x, before
     return nn.functional.pad(x, sides, mode=mode), (0, 0, 0)
 
 
@@ -114,10 +117,11 @@ def _convolve(conv: nn.Conv3d, x: Tensor, weight: Tensor, bias: Tensor | None, m
     layout = torch.channels_last_3d if last or operands.is_channels_last(weight) else torch.contiguous_format
     y = torch.empty((batch, weight.shape[0], *size), dtype=x.dtype, device=x.device, memory_format=layout)
     padding = (mode if in_rows else "none", mode if in_columns else "none")
-    if not in_time:
+    if not in_time:  # the first two frames are then the cache
         conv3d_into(y, x[:, :, 2:], x[:, :, :2], weight, bias, "zeros", padding, math)
         return y
-    # A centred convolution is a causal one that is a frame late. The frame of padding gives its last output.
+    # Output t of a centred convolution is output t + 1 of a causal one. So the first frame is only a cache,
+    # and the last output takes a second step, on the frame of padding.
     if frames > 1:
         conv3d_into(y[:, :, :-1], x[:, :, 1:], x[:, :, :1], weight, bias, mode, padding, math)
     after = x[:, :, -1:] if mode == "replicate" else torch.zeros_like(x[:, :, -1:])

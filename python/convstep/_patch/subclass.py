@@ -33,7 +33,6 @@ def patch_of(module: nn.Module) -> Patch | None:
 
 
 def _override(stock: type[Any], name: str) -> Callable[..., Any]:
-    @functools.wraps(getattr(stock, name), updated=())
     def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
         # Both are looked up at each call. A wrapper may hold this function long after `unpatch`, and the
         # stock class may be monkeypatched at any time.
@@ -44,7 +43,7 @@ def _override(stock: type[Any], name: str) -> Callable[..., Any]:
 
     # torch.compile limits the recompilations of each code object, so no two overrides share one.
     method.__code__ = method.__code__.replace()
-    return method
+    return functools.update_wrapper(method, getattr(stock, name), updated=())
 
 
 def is_override(function: object) -> bool:

@@ -12,7 +12,7 @@ from torch import nn
 from .descriptions import Family
 from .guard import is_original
 
-_ROUNDING_ALONE = 0.05
+_TOLERANCE = 0.05  # bf16's rounding stays below this
 _passed: set[str] = set()
 
 
@@ -58,8 +58,9 @@ def _disagreement(family: Family, patch: Callable[[nn.Module], None]) -> str | N
     autoencoder = getattr(source, family.autoencoder)
     options = _argument_names(autoencoder.__init__)
     for index, config in enumerate(family.trials):
+        # A later configuration may use options that an older library lacks.
         is_too_new = index > 0 and not config.keys() <= set(options)
-        if not is_too_new and not (error := _error(autoencoder, config, patch)) < _ROUNDING_ALONE:
+        if not is_too_new and not (error := _error(autoencoder, config, patch)) < _TOLERANCE:
             return f"a trial decode differs from stock by {error:.0%}"
     return None
 

@@ -64,8 +64,9 @@ class _Walk:
 
     def _passes_trial(self, name: str, family: Family) -> bool:
         if family.autoencoder not in self.failures:
-            trusting = _Walk("exact", PatchReport(""), {family.autoencoder: None})
-            self.failures[family.autoencoder] = trial.failure(family, lambda vae: trusting.visit("", vae))
+            # The trial patches its own model, with a walk that takes the family to have passed.
+            walk = _Walk("exact", PatchReport(""), failures={family.autoencoder: None})
+            self.failures[family.autoencoder] = trial.failure(family, lambda vae: walk.visit("", vae))
         failure = self.failures[family.autoencoder]
         if failure is not None:
             self.report.left[name] = failure

@@ -23,11 +23,7 @@ def _conv_forward(conv: Conv, hidden_states: Tensor) -> Tensor:
 
 
 def _block(module: Any) -> Block | None:
-    return describe.block(
-        describe.stage(module.norm1, module.nonlinearity, module.conv1),
-        describe.stage(module.norm2, module.nonlinearity, module.conv2, module.dropout),
-        module.conv_shortcut,
-    )
+    return describe.resnet(module, module.dropout)
 
 
 def _block_forward(block: Block, hidden_states: Tensor) -> Tensor:

@@ -11,11 +11,7 @@ from . import hunyuan_video, wan
 
 
 def _block(module: Any) -> Block | None:
-    return describe.block(
-        describe.stage(module.norm1, module.nonlinearity, module.conv1),
-        describe.stage(module.norm2, module.nonlinearity, module.conv2),
-        module.conv_shortcut,
-    )
+    return describe.resnet(module, dropout=None)
 
 
 def _block_forward(block: Block, hidden_states: Tensor) -> Tensor:

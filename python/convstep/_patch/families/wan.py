@@ -24,7 +24,7 @@ def _conv_forward(conv: Conv, x: Tensor, cache_x: Tensor | None = None) -> Any:
     if not any(conv.module._padding):
         return executor.convolve_pointwise(conv, x)
     if cache_x is not None and cache_x.shape[2] > 2:
-        return NotImplemented
+        return NotImplemented  # a step takes at most two frames of cache
     return executor.convolve(conv, x, cache_x)[0]
 
 
@@ -56,7 +56,8 @@ def _step(feat_cache: list[Any] | None, feat_idx: list[int]) -> executor.Step:
     def step(conv: Conv, x: Tensor, residual: Tensor | None) -> Tensor:
         index = feat_idx[0]
         cache = feat_cache[index]
-        # A lone first frame is its own cache: an image keeps no zeros, and the next chunk skips a frame.
+        # As in stock, a lone first frame is cached without a frame of zeros before it. That halves the caches
+        # of an image, and spares the next chunk's step those zeros.
         is_own_cache = cache is None and x.shape[2] == 1
         y, cache_out = executor.convolve(conv, x, cache, residual, return_cache=not is_own_cache)
         feat_cache[index] = x.clone() if is_own_cache else cache_out
@@ -67,11 +68,7 @@ def _step(feat_cache: list[Any] | None, feat_idx: list[int]) -> executor.Step:
 
 
 def _block(module: Any) -> Block | None:
-    return describe.block(
-        describe.stage(module.norm1, module.nonlinearity, module.conv1),
-        describe.stage(module.norm2, module.nonlinearity, module.conv2, module.dropout),
-        module.conv_shortcut,
-    )
+    return describe.resnet(module, module.dropout)
 
 
 def _block_forward(
