@@ -185,8 +185,12 @@ def causal_conv1d_update(
         y = (x if out is None else out).to(torch.float32, copy=True)
     elif out is not None:
         y = out
+    elif x.dtype == conv_state.dtype:
+        y = x
     else:
-        y = x if x.dtype == conv_state.dtype else x.clone()
+        if update is _update:
+            _native.check_tensor("x", x)  # clone() would read a freed storage
+        y = x.clone()
     if update is _op:
         expect_writable(conv_state=conv_state, **{"x" if y is x else "out": y})
     update(

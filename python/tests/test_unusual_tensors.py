@@ -52,6 +52,13 @@ def test_a_freed_or_shrunk_storage_is_refused(device, op, data, bytes_left):
                 call(*arguments)
 
 
+def test_a_freed_x_is_refused_before_vllm_copies_it(device):
+    x, pool, weight, _ = conv1d_data(device)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"^x needs \d+ bytes of storage"):
+        convstep.vllm.causal_conv1d_update(x, pool.float(), weight)
+
+
 @each_operation
 def test_a_negated_view_gives_its_values_but_is_not_written(device, op, data):
     plain = data(device, 3)
