@@ -75,6 +75,7 @@ expect 0 'accepts' env CONVSTEP_VERBOSE=1 "$convstep" check 2,8
 expect 2 'no set and no shape' "$convstep" check 1,2,3
 expect 2 'between 1 and 2^30' "$convstep" bench 99999999999999999999,4
 expect 2 "--math cannot be 'slow': expected one of exact, fast" "$convstep" bench --math slow
+expect 2 'for conv3d, --weight-dtype must be' "$convstep" check 1,4,4,1,4,4 --weight-dtype fp16
 expect 2 'demo has no use for --dtype' "$convstep" demo --threads 1 --dtype fp16
 expect 2 'backend cuda is unavailable' env CUDA_VISIBLE_DEVICES= "$convstep" check --backend cuda
 expect 1 'needs nvcc' env -u CUDACXX -u CONVSTEP_CUDA cmake -S "$source" -B "$scratch/no-toolkit" -DCONVSTEP_CUDA=ON -DCMAKE_CUDA_COMPILER=

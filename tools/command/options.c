@@ -116,6 +116,7 @@ uint64_t read_options(int count, char **arguments, request *r) {
   conv3d_case *clip = &r->conv3d;
   conv1d_case *rows = &r->conv1d;
   int seed = 0;
+  clip->dtype = CONVSTEP_BF16;
   for (int option; (option = getopt_long(count, arguments, "h", options, NULL)) != -1; given[option] = true)
     switch (option) {
     case 'b': r->backend = CHOOSE("--backend", optarg, "auto", "cuda", "cpu", "reference"); break;

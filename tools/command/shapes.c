@@ -109,6 +109,9 @@ trial trial_for(const request *r, const shape *s) {
     c.rows = n[0], c.channels = n[1];
     return conv1d_trial(&c);
   }
+  if (r->conv1d.weight_dtype != r->conv3d.dtype && r->conv1d.weight_dtype != CONVSTEP_F32)
+    fail("for %s, --weight-dtype must be fp32 or the same as --dtype: only conv1d takes any mix",
+         operation_name(s->operation));
   if (s->operation == CONVSTEP_NORM_SILU) {
     norm_case c = r->norm;
     c.batch = n[0], c.channels = n[1], c.frames = n[2], c.height = n[3], c.width = n[4];
