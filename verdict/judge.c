@@ -80,24 +80,23 @@ static double weigh(convstep_dtype dtype, float got, float want, float slack, do
   return isfinite(difference) && !isnan(limit) ? difference / limit : INFINITY;
 }
 
-/* Whether the errors of fast math average out, as on the test data. That takes many values that are unlike
- * their neighbours, and terms with unrelated signs, which make y about as large as they are. */
-static bool is_like_noise(const cs_gate *gate, const norms *sums, int64_t count) {
-  const double terms_over_y = sqrt(sums->slack / sums->want) / gate->transform_slack;
-  return count >= 1024 && sums->steps > sums->want && terms_over_y > 1 && terms_over_y < 3;
-}
-
 /* Few values, underflow or cancellation make healthy results exceed the table's gate. Then what counts is the
- * cost of rounding these very values, with 15% to spare, and their slack. Under fast math that is 18 times
- * the usual error, and 3 times one that lines up across y. */
-static double gate_for_data(const cs_gate *gate, const norms *sums, int64_t count) {
+ * cost of rounding these very values, with 15% to spare, and a share of their slack. */
+static double gate_for_data(const cs_gate *gate, const norms *sums, int64_t count, int64_t channels) {
   if (sums->want == 0)
     return sums->slack > 0 ? INFINITY : gate->error;
   const double rounding = 1.15 * sqrt(sums->rounding / sums->want), slack = sqrt(sums->slack / sums->want);
   if (gate->transform_slack == 0)
     return fmax(gate->error, hypot(rounding, slack));
-  return is_like_noise(gate, sums, count) ? fmax(gate->error, hypot(rounding, slack / 18))
-                                          : fmax(gate->hard_error, hypot(rounding, slack / 3));
+
+  /* Under fast math the slack is 18 times the usual error, and 3 times one that lines up across y. Errors
+   * average out over many values whose terms do not cancel: fully if those are like noise, with unrelated
+   * signs and unlike their neighbours, and else over the channels at least. */
+  const double terms_over_y = slack / gate->transform_slack;
+  const bool averages_out = count >= 1024 && terms_over_y < 3;
+  if (averages_out && terms_over_y > 1 && sums->steps > sums->want)
+    return fmax(gate->error, hypot(rounding, slack / 18));
+  return fmax(gate->hard_error, hypot(rounding, slack / (averages_out && channels >= 16 ? 12 : 3)));
 }
 
 static void judge_values(const cs_expected *want, const float *values, cs_verdict *v) {
@@ -129,7 +128,7 @@ static void judge_values(const cs_expected *want, const float *values, cs_verdic
     v->y.got = values[worst];
     v->y.want = want->values[worst];
   }
-  v->gate = gate_for_data(gate, &sums, v->y.compared);
+  v->gate = gate_for_data(gate, &sums, v->y.compared, want->y.shape[1]);
   v->error = sums.difference == 0 ? 0 : sqrt(sums.difference / sums.want);
 }
 

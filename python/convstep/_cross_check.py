@@ -13,7 +13,7 @@ from ._conv1d import causal_conv1d_decode_step, causal_conv1d_update
 from ._conv3d import MATH, PackedWeight, causal_conv3d_cache_step
 from ._norm import norm_silu
 from ._runtime import CPU, CUDA, SLACK, VALUES, Forced, choose, forced, open_context
-from ._verdict import CrossCheck, Expected, KernelResult, Outputs
+from ._verdict import CrossCheck, Expected, KernelResult, Outputs, flaw_of
 
 CONV3D, CONV1D, NORM_SILU = range(3)
 OPERATIONS: dict[Callable[..., Any], int] = {
@@ -23,6 +23,7 @@ OPERATIONS: dict[Callable[..., Any], int] = {
     vllm.causal_conv1d_update: CONV1D,
     norm_silu: NORM_SILU,
 }
+RETURN_A_CARRY = (causal_conv3d_cache_step, causal_conv1d_decode_step)
 HOST = torch.device("cpu")
 
 
@@ -38,7 +39,16 @@ def _copy_to(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def _bits(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+    return tensor.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8).cpu()
+
+
+def _holds(got: object, want: Tensor) -> bool:
+    """Whether `got` has the very bits of `want`."""
+    return (
+        isinstance(got, Tensor)
+        and not flaw_of("it", got, want.shape, want.dtype)
+        and torch.equal(_bits(got), _bits(want))
+    )
 
 
 class _Call:
@@ -47,7 +57,9 @@ class _Call:
     def __init__(self, op: Callable[..., Any], positional: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         self.op, self.positional, self.keywords = op, positional, keywords
         self.arguments = inspect.signature(op).bind(*positional, **keywords).arguments
-        self.tensors = {name: each for name, each in self.arguments.items() if isinstance(each, Tensor)}
+        self.tensors = {  # one of no dimensions stands for a number
+            name: each for name, each in self.arguments.items() if isinstance(each, Tensor) and each.ndim
+        }
         if isinstance(self.arguments.get("weight"), PackedWeight):
             raise TypeError("weight is packed for one kernel: pass the plain tensor")
         for name, tensor in self.tensors.items():
@@ -65,24 +77,27 @@ class _Call:
     def on(self, choice: Forced, device: torch.device) -> Outputs:
         token = forced.set(choice)
         try:
-            return _outputs(*self.make(self.op, device))
+            return self.outputs(*self.make(self.op, device))
         finally:
             forced.reset(token)
 
-    def changed_input(self, copies: dict[str, Tensor]) -> str | None:
+    def outputs(self, result: Any, copies: dict[str, Tensor]) -> Outputs:
+        """A pool is judged where it lies, whatever was returned."""
+        if self.op in RETURN_A_CARRY and isinstance(result, (tuple, list)) and len(result) == 2:
+            return Outputs(*result)
+        return Outputs(result, copies.get("conv_state"))
+
+    def misdeed(self, result: Any, copies: dict[str, Tensor]) -> str | None:
+        """What a candidate did to its arguments that the operation does not, or the other way round."""
         written = {"conv_state"}
         if self.op is vllm.causal_conv1d_update:
             written |= {"out"} if "out" in copies and copies["out"] is not copies["x"] else {"x", "out"}
         for name, copy in copies.items():
-            if name not in written and not torch.equal(_bits(copy).cpu(), _bits(self.tensors[name]).cpu()):
-                return name
+            if name not in written and not _holds(copy, self.tensors[name]):
+                return f"it wrote to its input {name}"
+        if "out" in copies and not _holds(result, copies["out"]):
+            return "out does not hold the y that it returned"
         return None
-
-
-def _outputs(result: Any, copies: dict[str, Tensor]) -> Outputs:
-    if isinstance(result, (tuple, list)) and len(result) == 2:
-        return Outputs(*result)
-    return Outputs(result, copies.get("conv_state"))
 
 
 def _kernels(backend: int, device: torch.device, operation: int) -> Iterator[tuple[str, str | None]]:
@@ -122,10 +137,7 @@ def _check_candidate(
         result, copies = call.make(function, device)
     except Exception as error:
         return KernelResult(device.type, name, ok=False, reason=f"it raised {type(error).__name__}: {error}")
-    changed = call.changed_input(copies)
-    return expected.judge(
-        device.type, name, _outputs(result, copies), changed and f"it wrote to its input {changed}"
-    )
+    return expected.judge(device.type, name, call.outputs(result, copies), call.misdeed(result, copies))
 
 
 def cross_check(

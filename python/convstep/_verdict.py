@@ -82,15 +82,21 @@ class Outputs(NamedTuple):
     carry: Any
 
 
-def _flaw(name: str, got: object, shape: torch.Size, dtype: torch.dtype) -> str | None:
+def flaw_of(name: str, got: object, shape: torch.Size, dtype: torch.dtype) -> str | None:
     """Why `got` cannot even be compared."""
     if not isinstance(got, Tensor):
         return f"{name} is {'None' if got is None else f'a {type(got).__name__}'}, expected a tensor"
-    if got.is_meta or got.layout != torch.strided:
+    if got.is_meta or got.is_nested or got.layout != torch.strided:
         return f"{name} is no dense tensor in memory"
     if got.shape != shape:
         return f"{name} has shape {tuple(got.shape)}, expected {tuple(shape)}"
-    return None if got.dtype == dtype else f"{name} is {got.dtype}, expected {dtype}"
+    if got.dtype != dtype:
+        return f"{name} is {got.dtype}, expected {dtype}"
+    try:
+        _native.check_tensor(name, got)
+    except ValueError as unreadable:
+        return str(unreadable)
+    return None
 
 
 def _dense(tensor: Tensor) -> Tensor:
@@ -124,9 +130,9 @@ class Expected:
 
     def judge(self, backend: str, kernel: str, got: Outputs, misdeed: str | None = None) -> KernelResult:
         """`misdeed` makes it a miss whatever the values are."""
-        flaw = _flaw("y", got.y, self.values.shape, self.dtype)
+        flaw = flaw_of("y", got.y, self.values.shape, self.dtype)
         if self.carry is not None:
-            flaw = flaw or _flaw("the carry", got.carry, self.carry.shape, self.carry.dtype)
+            flaw = flaw or flaw_of("the carry", got.carry, self.carry.shape, self.carry.dtype)
         if flaw:
             return KernelResult(backend, kernel, ok=False, reason=flaw)
         carry = None if self.carry is None else _dense(got.carry)

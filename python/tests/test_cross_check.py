@@ -83,6 +83,15 @@ def test_a_fault_among_quiet_values_is_seen_beside_loud_ones():
         assert (row.wrong, row.worst_index) == (1, (0, 1, 1, 4, 20))
 
 
+def test_fast_math_on_smooth_frames_is_held_to_about_a_hundredth():
+    _, _, weight, bias = conv3d_data("cpu", (1, 32, 16, 2, 24, 24))
+    frames = torch.nn.functional.interpolate(normal(1, 32, 2, 4, 4).float(), (4, 24, 24), mode="trilinear")
+    cache, x = frames.bfloat16().chunk(2, 2)
+    candidates = ports.FAST | {"2% too large": spoilt(ports.exact, lambda y: y.mul_(1.02))}
+    rows = check(step, x, cache, weight, bias, math="fast", candidates=candidates)
+    assert [name for name in candidates if not rows[name].ok] == ["2% too large"]
+
+
 def test_subtle_arithmetic_is_a_miss():
     def truncating(x, cache, weight, bias):
         y, carry = oracles.conv3d(x, cache, weight, bias)
@@ -197,6 +206,38 @@ def test_a_candidate_that_misbehaves_is_a_miss_with_its_reason():
     assert data[0].any()
     with pytest.raises(TypeError, match="expected a dict of functions"):
         convstep.cross_check(step, *data, candidates=[step])
+
+
+def test_a_candidate_must_write_in_place_where_the_operation_does():
+    def functional(x, conv_state, *others):
+        conv_state = conv_state.clone()
+        return convstep.causal_conv1d_update(x, conv_state, *others), conv_state
+
+    def ignoring_out(*arguments, out, **options):
+        return vllm.causal_conv1d_update(*arguments, out=out.clone(), **options)
+
+    data = conv1d_data("cpu")
+    rows = check(convstep.causal_conv1d_update, *data, candidates={"functional": functional})
+    assert rows["functional"].reason == "y is a tuple, expected a tensor"
+    candidates = {"ignores": ignoring_out, "healthy": vllm.causal_conv1d_update}
+    options = {"out": torch.zeros_like(data[0]), "null_block_id": torch.tensor(0)}
+    rows = check(vllm.causal_conv1d_update, *data, candidates=candidates, **options)
+    assert [rows[name].reason for name in candidates] == ["out does not hold the y that it returned", None]
+
+
+def test_a_candidate_that_frees_a_storage_is_a_miss():
+    def free(tensor):
+        tensor.untyped_storage().resize_(0)
+
+    def offloading(x, state, weight, bias):
+        outputs = decode(x, state, weight, bias)
+        free(weight)
+        return outputs
+
+    candidates = {"y": spoilt(decode, free), "weight": offloading}
+    rows = check(decode, *conv1d_data("cpu"), candidates=candidates)
+    assert re.match(r"y needs \d+ bytes of storage", rows["y"].reason)
+    assert rows["weight"].reason == "it wrote to its input weight"
 
 
 def test_a_nan_fails_and_is_pointed_at():
