@@ -75,7 +75,10 @@ private:
     for_each_k_step<Tile>(p, work, [&](const Origin &origin, const Pass &pass, int k_block) {
       const Skew skew =
           transposer.skew_of(p.conv, origin, cs_stream_frame(&p.conv, origin.frame + pass.frame));
-      each_box(k_block, [&](int half) { transposer.move(boxes.data(), halo_tiles.data(), half, skew); });
+      each_box(k_block, [&](int half) {
+        transposer.move(boxes.data(), halo_tiles.data(), half, skew);
+        sync_threads<kBarrier, kThreads>(); // for racecheck, as in publish()
+      });
       pad();
       fence_async_proxy();
       publish<kThreads>(carry_frame<Tile>(p, origin, pass, k_block), k_block);

@@ -36,9 +36,9 @@ struct Barrier {
                  : "memory");
   }
 
-  // Keeps the phase open until this thread's cp.async copies have landed. It does not count as an arrival.
-  CS_DEVICE void await_copies() const {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  // An arrival that takes place once this thread's cp.async copies have landed.
+  CS_DEVICE void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
   }
 
   // Until the phase of that parity has ended.

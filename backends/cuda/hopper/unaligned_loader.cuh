@@ -10,6 +10,8 @@ namespace convstep {
 
 template <class Tile> class UnalignedLoader {
 public:
+  static constexpr int kArrivals = 2 * kWarp; // at a full stage: each lane has two
+
   CS_DEVICE UnalignedLoader(const Params &p, Shared shared) : p(p), work(shared), boxes(shared.boxes()) {}
 
   CS_DEVICE void run() {
@@ -42,7 +44,8 @@ private:
     const uint16_t *bottom =
         top + (Box::kRows - 1) * source.row + (CS_K_BLOCK - kChannelsAtOnce) * source.channel;
     const uint16_t *first = static_cast<const uint16_t *>(source.data), *last = p.last_elements[frame.source];
-    const bool is_near_an_end = __any_sync(kAllLanes, top<first + kVecElements | bottom + kVecElements> last);
+    const bool is_near_an_end =
+        __any_sync(kAllLanes, (top < first + kVecElements) | (bottom + kVecElements > last));
 
     const auto each_line = [&](auto copy) {
       const uint16_t *pixel = top;
@@ -70,8 +73,8 @@ private:
             copy_async_or_zeros(to, from, exists);
         });
       __syncwarp();
-      boxes.full().await_copies();
-      arrive_together(boxes.full());
+      boxes.full().arrive_after_copies();
+      boxes.full().arrive_if(true); // for the stores of copy_within()
       advance(top, CS_BOX_CHANNELS * source.channel);
       channels -= CS_BOX_CHANNELS;
     }
@@ -81,7 +84,7 @@ private:
     return reinterpret_cast<const uint16_t *>(reinterpret_cast<uintptr_t>(element) & ~uintptr_t{15});
   }
 
-  // For the two vectors that may reach past a tensor's ends: nothing outside [first, last] is read.
+  // For a vector that straddles a tensor's first or last element: nothing outside [first, last] is read.
   static CS_DEVICE void copy_within(uint32_t to, const uint16_t *from, const uint16_t *first,
                                     const uint16_t *last) {
 #pragma unroll 1
