@@ -8,7 +8,7 @@
 
 enum { SUCCESS = 0, TRANSPOSED = 1, COMPUTE_32F = 68 };
 enum { OPERATION_TRANSA = 3, LAYOUT_BATCH_COUNT = 5, LAYOUT_BATCH_STRIDE = 6 };
-enum { PREFERENCE_REDUCTION_SCHEMES = 3, PREFERENCE_MIN_ALIGNMENT_A = 5, PREFERENCE_MIN_ALIGNMENT_B = 6 };
+enum { PREFERENCE_REDUCTION_SCHEMES = 3, PREFERENCE_MIN_ALIGNMENT_A = 5, PREFERENCE_MIN_ALIGNMENT_D = 8 };
 
 /* Descriptors can live on the stack, so a step allocates nothing. This is twice the size of the largest. */
 typedef struct {
@@ -115,10 +115,8 @@ convstep_status cs_cublaslt_multiply(const cs_cublaslt *lt, const cs_gemm *g, cu
   CS_TRY(check(lt, lt->init_preference(&preference, sizeof preference)));
   CS_TRY(
       check(lt, lt->set_preference(&preference, PREFERENCE_REDUCTION_SCHEMES, &no_split, sizeof no_split)));
-  CS_TRY(
-      check(lt, lt->set_preference(&preference, PREFERENCE_MIN_ALIGNMENT_A, &alignment, sizeof alignment)));
-  CS_TRY(
-      check(lt, lt->set_preference(&preference, PREFERENCE_MIN_ALIGNMENT_B, &alignment, sizeof alignment)));
+  for (int matrix = PREFERENCE_MIN_ALIGNMENT_A; matrix <= PREFERENCE_MIN_ALIGNMENT_D; matrix++)
+    CS_TRY(check(lt, lt->set_preference(&preference, matrix, &alignment, sizeof alignment)));
   CS_TRY(describe(lt, &g->left, g->batch, g->rows, g->depth, &left));
   CS_TRY(describe(lt, &g->right, g->batch, g->columns, g->depth, &right));
   CS_TRY(describe(lt, &g->product, g->batch, g->rows, g->columns, &product));
