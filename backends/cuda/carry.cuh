@@ -8,8 +8,8 @@
 namespace convstep {
 
 // The frame of cache_out to which the tile at `origin` writes a K-block of stream frame `t`, or a negative
-// number. The first output frame that reads frame t has that duty. Among its channel tiles, which all load
-// the same pixels, the duty goes round by K-block.
+// number. The first output frame that reads frame t has that duty. Its channel tiles all load the same
+// pixels, and take turns by K-block.
 template <int TileChannels>
 CS_DEVICE int carry_frame(const cs_conv3d &p, const Origin &origin, int t, int k_block,
                           const cs_divisor &channel_tiles) {
@@ -36,7 +36,8 @@ template <class HaloTile> CS_DEVICE Window carry_window(const cs_conv3d &p, cons
 template <int Threads, class Source>
 CS_DEVICE void write_carry(const cs_conv3d &p, cs_layout layout, const Source &from, const Window &to,
                            int thread) {
-  // A lone first frame has an absent one in front of it in cache_out. No tile loads that, so it goes along.
+  // If the stream has only one frame so far, cache_out's first is absent. No tile loads that frame, so its
+  // zeros are written along with the second.
   if (static_cast<int>(p.size.frame) < p.absent_frames) {
     Window absent = to.moved(-1, 0);
     absent.zeros = true;

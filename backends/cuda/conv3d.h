@@ -32,6 +32,7 @@ enum { CS_SUM_SET = CS_MAX_TIME_TAPS, CS_ALTERNATING_SET, CS_PAIR_SETS };
 
 extern const cs_packing cs_cuda_packing;
 
+/* The strides of a weight that is, or will be, packed in `buffer`. */
 cs_filters cs_packed_filters(const cs_weight *weight, void *buffer);
 
 /* The workspace that the first `sets` of the weight need: none if they can be read where they lie. */
@@ -65,7 +66,8 @@ cs_layout cs_layout_of(const cs_volume *volume, int64_t channels, cs_coord size)
 /* The same, but strided unless the contiguous dimension also ends on a multiple of 16 bytes. */
 cs_layout cs_whole_layout_of(const cs_volume *volume, int64_t channels, cs_coord size);
 
-/* Planar pixels move in vectors that start at a tile's first column. An unpadded source is a column off. */
+/* Planar pixels move in aligned vectors that start at a tile's first output column. Without column padding,
+ * that is the source's column 1, which is not aligned: so a planar source then counts as strided. */
 static inline cs_layout cs_layout_under_tiles(const cs_conv3d *p, cs_layout layout) {
   return layout == CS_PLANAR && !cs_leading_padding(p->columns) ? CS_STRIDED : layout;
 }

@@ -16,6 +16,7 @@ typedef struct cs_device {
   int capability; /* 90 for 9.0 */
   int processors;
   int shared_bytes; /* the most that a block may have */
+  /* Whether it has programmatic dependent launch, and whether kernels can read pageable host memory. */
   bool overlaps_launches, reaches_host_memory;
   double cycles_per_second, bytes_per_second; /* the peaks of an SM and of memory */
   struct cs_cublaslt *cublaslt;               /* null without a workspace limit, or if it is missing */
@@ -28,6 +29,7 @@ typedef struct cs_device {
   PFN_cuDevicePrimaryCtxRelease_v11000 release_primary;
 } cs_device;
 
+/* Where a kernel is launched. */
 typedef struct cs_queue {
   const cs_device *device;
   cudaStream_t stream;

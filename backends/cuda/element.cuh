@@ -9,16 +9,17 @@
 
 namespace convstep {
 
+// Two 16-bit elements share a word. widen() takes the low one, and round_two() makes such a word.
 struct Bf16 {
   using Bits = uint16_t;
   static constexpr convstep_dtype kDtype = CONVSTEP_BF16;
   static CS_DEVICE float widen(uint32_t bits) { return __uint_as_float(bits << 16); }
-  static CS_DEVICE float widen_high(uint32_t pair) { return __uint_as_float(pair & 0xffff0000); }
+  static CS_DEVICE float widen_high(uint32_t word) { return __uint_as_float(word & 0xffff0000); }
   static CS_DEVICE Bits round(float value) { return __bfloat16_as_ushort(__float2bfloat16_rn(value)); }
-  static CS_DEVICE uint32_t round_pair(float low, float high) {
-    uint32_t pair;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
+  static CS_DEVICE uint32_t round_two(float low, float high) {
+    uint32_t word;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+    return word;
   }
 };
 
@@ -28,12 +29,12 @@ struct F16 {
   static CS_DEVICE float widen(uint32_t bits) {
     return __half2float(__ushort_as_half(static_cast<Bits>(bits)));
   }
-  static CS_DEVICE float widen_high(uint32_t pair) { return widen(pair >> 16); }
+  static CS_DEVICE float widen_high(uint32_t word) { return widen(word >> 16); }
   static CS_DEVICE Bits round(float value) { return __half_as_ushort(__float2half_rn(value)); }
-  static CS_DEVICE uint32_t round_pair(float low, float high) {
-    uint32_t pair;
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
+  static CS_DEVICE uint32_t round_two(float low, float high) {
+    uint32_t word;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+    return word;
   }
 };
 

@@ -15,7 +15,7 @@ struct Origin {
   int batch, frame, row, column, channel;
 };
 
-// For Rows x Columns outputs. Rows and columns count from the halo's corner, and steps are in pixels.
+// For Rows x Columns outputs. Rows and columns count from the halo's corner, and their steps are in pixels.
 template <int Rows, int Columns> struct HaloTile {
   static constexpr int kRows = Rows + CS_HALO, kColumns = Columns + CS_HALO, kPixels = kRows * kColumns;
   static constexpr int kChannels = CS_K_BLOCK, kRowsInFlight = 4;

@@ -47,8 +47,8 @@ __global__ __launch_bounds__(CS_NORM_THREADS) void norm_by_lanes(const __grid_co
     for (int j = 0; j < 4; j++) {
       const uint32_t word = held[i].word[j], gains = gamma.word[j];
       held[i].word[j] =
-          Type::round_pair(activate(p.norm, Type::widen(word) * scale * Type::widen(gains)),
-                           activate(p.norm, Type::widen_high(word) * scale * Type::widen_high(gains)));
+          Type::round_two(activate(p.norm, Type::widen(word) * scale * Type::widen(gains)),
+                          activate(p.norm, Type::widen_high(word) * scale * Type::widen_high(gains)));
     }
     y[vec] = held[i];
   }

@@ -153,9 +153,9 @@ CS_DEVICE void prefetch_to_l2(const void *address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// Under programmatic dependent launch a kernel starts while the one before it still runs. So each thread must
-// call this before it reads or writes global memory; only prefetches may come earlier. It also lets the next
-// kernel start, whose prologue can thus overlap with this kernel but never with an earlier one.
+// Under programmatic dependent launch a kernel starts while the one before it still runs. So a thread may
+// touch global memory, prefetches aside, only after it has called this or has waited for a thread that has.
+// The call also lets the next kernel start, whose prologue thus overlaps with this one but no earlier one.
 CS_DEVICE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");

@@ -1,8 +1,8 @@
 // Copying a window of pixels from shared memory to a tensor.
 //
 // The source is a halo tile or anything with the same members: address(row, column, channel) of 16 bytes,
-// which run along W if kPlanar is set and else along the channels; its size; and kRowsInFlight, the loads
-// that a thread has registers for.
+// which run along W if kPlanar is set and else along the channels; its size; kRowsInFlight, the loads that a
+// thread has registers for; and in a halo tile kStoresPlanar, which allows store_transposed().
 #pragma once
 
 #include "halo_tile.cuh"

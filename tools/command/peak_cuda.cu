@@ -13,7 +13,7 @@ constexpr int kThreads = 256, kWgmmaRounds = 128, kMmaRounds = 4096, kWidth = 25
 __device__ float sink; // keeps the sums alive
 
 // Two bf16 values with any sign and mantissa, between 1/2 and 2.
-CS_DEVICE uint32_t random_pair(uint32_t seed) {
+CS_DEVICE uint32_t random_word(uint32_t seed) {
   seed = (seed ^ seed >> 15) * 0x9e3779b1;
   return ((seed ^ seed >> 13) * 0x85ebca6b & 0x80ff80ff) | 0x3f003f00;
 }
@@ -22,7 +22,7 @@ __global__ __launch_bounds__(kThreads) void wgmma_loop() {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   __shared__ __align__(1024) uint32_t operands[2 * kWidth + kTaps][16];
   for (int i = threadIdx.x; i < sizeof operands / 4; i += kThreads)
-    operands[i / 16][i % 16] = random_pair(i + 1);
+    operands[i / 16][i % 16] = random_word(i + 1);
   fence_async_proxy();
   __syncthreads();
   float sums[kWidth / 2] = {};
@@ -48,7 +48,7 @@ __global__ __launch_bounds__(kThreads) void mma_loop() {
   float sums[kChains][4] = {};
   Vec128 operands[4];
   for (int i = 0; i < 16; i++)
-    operands[i / 4].word[i % 4] = random_pair(threadIdx.x * 16 + i + 1);
+    operands[i / 4].word[i % 4] = random_word(threadIdx.x * 16 + i + 1);
   for (int round = 0; round < kMmaRounds; round++) {
     CS_UNROLL
     for (int i = 0; i < kChains; i++)

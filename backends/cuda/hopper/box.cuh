@@ -1,8 +1,8 @@
 // A box is 16 channels of a halo tile's pixels in shared memory, still in the layout of their source. Builder
 // warps move it into one half of a halo tile. For a frame pair, a stage of the pipeline holds two boxes.
 //
-// Rows and columns count from the halo's corner, as in a halo tile. The first two kinds can serve as the
-// source of write_carry().
+// Rows and columns count from the halo's corner, as in a halo tile. write_carry() can read a
+// ChannelsLastBox or a PlanarBox.
 #pragma once
 
 #include "tile.cuh"
@@ -45,7 +45,7 @@ template <class Tile> struct PlanarBox : BoxSize<Tile, cs_box_pixels(Tile::kShap
     return base + row * kRowBytes + swizzled<kLineBytes>(channel * kLineBytes + (kMargin + column - 1) * 2);
   }
 
-  // From an offset within a row. The swizzle is its own inverse.
+  // The swizzled offset that lies `columns` to the right of another. The swizzle is its own inverse.
   static CS_DEVICE uint32_t further_right(uint32_t offset, int columns) {
     return swizzled<kLineBytes>(swizzled<kLineBytes>(offset) + columns * 2);
   }
@@ -60,7 +60,7 @@ template <class Tile> struct UnalignedBox : BoxSize<Tile, Tile::HaloTile::kRows 
   static constexpr int kSpareVec = kLineBytes - 16; // each line's last 16 bytes hold no pixels
   static_assert(16 * kLineVecs <= kSpareVec);
 
-  // Where a channel's first line would start in the source, if the frame reached that far.
+  // The address of the halo's corner in the source, for one channel. It may lie outside the frame.
   static CS_DEVICE const uint16_t *corner(const cs_conv3d &p, const Origin &origin, cs_frame frame,
                                           int channel) {
     return cs_at(&p.sources[frame.source], origin.batch, channel, frame.index,

@@ -6,8 +6,8 @@
 
 namespace convstep {
 
-// The frame of cache_out that a K-step's pixels go to, or a negative number. Of a sum or difference of
-// frames, that is the first frame's.
+// The frame of cache_out that a K-step's pixels go to, or a negative number. A pass that combines two
+// frames carries only `pass.frame`.
 template <class Tile>
 CS_DEVICE int carry_frame(const Params &p, Origin origin, const Pass &pass, int k_block) {
   const int t = origin.frame + pass.frame;

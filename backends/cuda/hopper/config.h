@@ -34,7 +34,8 @@ enum {
 /* A tile of frame pairs makes two frames in four passes over the input channels, or three frames in seven. */
 enum { CS_PAIR_PASSES = 4, CS_TRIPLE_PASSES = 7 };
 
-/* The order of the work. In each of `whole_rounds` rounds, every cluster takes one tile.
+/* The order of the work. In each of `whole_rounds` rounds, every cluster takes one tile for each of its
+ * blocks. Here, those count as one tile.
  *
  * If the tiles do not divide evenly, the last round would leave SMs idle, and stream-K takes over: the tiles
  * that remain are laid end to end, and their K-steps shared out equally. A cluster that ends in mid-tile
@@ -61,9 +62,8 @@ typedef struct cs_hopper_config {
   cs_loader loader;
   cs_layout source_layouts[2], carry_layout;
   cs_port residual, y;
-  /* From one column of a halo tile to the next if the weights are A, else from row to row. Where a warp
-   * writes along a row, a column gets a spare pixel: an odd pitch puts the row's pixels in different banks.
-   */
+  /* A halo tile's pitch in pixels: from column to column if the weights are A, else from row to row. If the
+   * builders transpose, each column gets a spare pixel: an odd pitch spreads a row over the banks. */
   int line_pixels;
   cs_pipeline work, weights, boxes, halo_tiles;
   int shared_bytes;

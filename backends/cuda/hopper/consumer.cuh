@@ -183,11 +183,11 @@ private:
       if (writes)
         epilogue.write(accumulators, output(kPairPasses[pass].output));
       if (pass == 0)
-        each_stash_word([](float &low, float &high, uint32_t &word) { word = Bf16::round_pair(low, high); });
+        each_stash_word([](float &low, float &high, uint32_t &word) { word = Bf16::round_two(low, high); });
       else if (pass == 1)
         each_stash_word([](float &low, float &high, uint32_t &word) {
           const float m1_low = Bf16::widen(word), m1_high = Bf16::widen_high(word);
-          word = Bf16::round_pair(m1_low - low, m1_high - high);
+          word = Bf16::round_two(m1_low - low, m1_high - high);
           low += m1_low;
           high += m1_high;
         });

@@ -1,14 +1,13 @@
-// From a consumer warp's accumulators to y, a round of subtiles at a time:
+// From a consumer warp's accumulators to y, a round of subtiles at a time (see Staging::kPerRound):
 //
-//   fp32 outputs --> each fusion in turn --> round --> staging buffer --> TMA store, or element by element
+//   fp32 outputs --> each fusion in turn --> 16 bits --> staging buffer --> TMA store, or element by element
 //
-// Fusions are the seam. One may change the outputs, as the bias does, or only observe them, as sums for a
-// norm would. The main loop knows of none. A fusion is a class in fusions.cuh with two members, listed in
-// each_fusion() below:
+// A fusion may change the outputs, as the bias does, or only observe them, as sums for a norm would. The main
+// loop knows of none. To add one, list it in each_fusion() below. It is a class in fusions.cuh with two
+// members:
 //
 //   prefetch(tile)               during the tile's last K-step: start loading what apply() will need
-//   apply(outputs, tile, first)  for the round that starts at subtile `first`; it may use that round's
-//   buffers
+//   apply(outputs, tile, first)  for the round from subtile `first` on, whose buffers it may use
 #pragma once
 
 #include "fusions.cuh"
@@ -60,7 +59,7 @@ private:
       for (int i = 0; i < kVecElements; i += 2)
         if (const int high = Layout::accumulator_of(subtile, vec, i + 1); high < Tile::kOutputs)
           rounded.word[i / 2] =
-              Type::round_pair(outputs[Layout::accumulator_of(subtile, vec, i)], outputs[high]);
+              Type::round_two(outputs[Layout::accumulator_of(subtile, vec, i)], outputs[high]);
       Layout::store(staging.buffer(subtile), vec, rounded);
     }
     fence_async_proxy();

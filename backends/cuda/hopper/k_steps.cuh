@@ -12,7 +12,7 @@ namespace convstep {
 //   m2 = (d2 - d1) (g0 - g1 + g2) / 2      y1 = m1 - m2 + (d3 - d1) g2
 // If the frames are odd in number, the last pair goes on to make y2 in three direct passes.
 struct Pass {
-  int frame, set, output;      // frames count from the tile's own
+  int frame, set, output;      // stream frame and output frame count from the tile's own
   int other_frame, other_sign; // added to `frame` or subtracted from it; the sign is 0 if there is none
 };
 
@@ -33,9 +33,8 @@ CS_DEVICE int halves_of(const Params &p, int k_block) {
 // uses.
 // - A direct tile takes all time taps of a K-block together. The tiles of the next two output frames, which
 //   read the same frames, are then at the same K-block.
-// - A frame pair must finish one pass before the next. Every other pass runs backwards, and so starts with
-// the
-//   K-blocks that were read last.
+// - A frame pair must finish one pass before the next. Its odd passes run backwards, so each pass starts
+//   with the K-blocks that were read last.
 template <class Tile, class Visit> CS_DEVICE void for_each_k_step(const Params &p, Span span, Visit visit) {
   if constexpr (Tile::kPairs) {
     const int k_blocks = p.config.schedule.k_blocks.value;

@@ -4,8 +4,7 @@
 //            warp 10                 warps 8, 9                      warps 0 to 7
 //            pixel loader            builders                        consumers
 //   x, cache ----------> [boxes] --- transpose, pad --> [halo tiles] --+
-//                           :                                :         +-- wgmma --> epilogue --> [staging]
-//                           --> y
+//                           :                                :         +- wgmma, epilogue -> [staging] -> y
 //                           :........> cache_out <...........:         |
 //   weights --- warp 11: weight loader -------------------> [weights] -+
 //                        and scheduler ---> [work queue] ---> every warp
@@ -34,7 +33,7 @@ template <class Tile> CS_DEVICE void set_up(const Params &p, Shared shared) {
   const int builders = Tile::uses(p, CS_LOAD_GATHER) ? kGatheringWarps : kBuilderWarps;
   shared.work().init(1, kConsumerWarps + kProducerWarps);
   shared.weights().init(1, kConsumerWarps * p.config.schedule.cluster_size);
-  shared.boxes().init(1, kBuilderWarps);
+  shared.boxes().init(Tile::uses(p, CS_LOAD_UNALIGNED) ? UnalignedLoader<Tile>::kArrivals : 1, kBuilderWarps);
   shared.halo_tiles().init(builders, kConsumerWarps + builders);
   for (int i = 0; i < kConsumerWarps; i++)
     shared.residual(i).init(1);

@@ -5,8 +5,8 @@
 
 namespace convstep {
 
-// One warp's position in a circular buffer. Each stage has two mbarriers: its producers arrive at `full` when
-// they have written it, and its consumers at `empty` when they have read it.
+// One warp's position in a circular buffer. Each stage has two mbarriers: warps arrive at `full` when they
+// have written it, and at `empty` when they have read it.
 class Pipeline {
 public:
   static constexpr int kBarrierBytes = CS_MAX_STAGES * 16;

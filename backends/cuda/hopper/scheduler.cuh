@@ -21,8 +21,8 @@ static_assert(sizeof(Work) == CS_WORK_BYTES);
 
 template <class Tile> class Scheduler {
 public:
-  // How far ahead of its own warp it posts. Pixels are loaded a few K-steps before their weights, and a span
-  // may be a single K-step.
+  // How many spans it posts before the weight loader, whose warp it runs on, starts them. Pixels are loaded a
+  // few K-steps before their weights, and a span may be a single K-step.
   static constexpr int kLead = CS_MAX_STAGES / 2;
 
   CS_DEVICE Scheduler(const Params &p, Shared shared) : p(p), s(p.config.schedule), queue(shared.work()) {}

@@ -12,7 +12,6 @@
 #endif
 
 /* TILE(channels, rows, columns) of the output that a block makes at once. */
-#ifndef CS_DIRECT_TILES
 #define CS_DIRECT_TILES(TILE)                                                                                \
   TILE(128, 8, 32)                                                                                           \
   TILE(128, 8, 26)                                                                                           \
@@ -28,9 +27,9 @@
   TILE(80, 16, 32)                                                                                           \
   TILE(48, 16, 32)                                                                                           \
   TILE(16, 16, 32)
-#endif
 
-/* The tiles that make frame pairs. Their second set of results leaves a thread room for 128 accumulators. */
+/* The tiles that make frame pairs. A thread also holds the other frame's sums in bf16, which leaves it room
+ * for 128 accumulators. */
 #define CS_PAIR_TILES(TILE) TILE(128, 8, 32) TILE(128, 8, 26) TILE(112, 8, 32) TILE(96, 8, 32)
 
 enum {
@@ -80,8 +79,8 @@ typedef struct cs_shape {
   int channels, rows, columns;
 } cs_shape;
 
-/* With the weights as A, a warp has 16 channels of 8 rows. TMA's time goes by the number of contiguous lines,
- * so those are cut into subtiles between lines, never across them. */
+/* With the weights as A, a warp has 16 channels of 8 rows. TMA's time goes by the number of contiguous runs
+ * that it moves, so the cut into subtiles splits no run: by channels if planar, else by columns. */
 CS_CONSTEXPR cs_shape cs_subtile_shape(cs_tile tile, bool planar) {
   const cs_shape of_two_rows = {tile.channels / tile.subtiles, 2, tile.warpgroup_columns};
   const cs_shape by_channels = {16 / tile.subtiles, 8, tile.columns};

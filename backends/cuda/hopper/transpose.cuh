@@ -8,7 +8,7 @@
 
 namespace convstep {
 
-// For a frame pair: words += others, or words -= others, in bf16.
+// For a frame pair: word += other, or word -= other, on two bf16 values.
 CS_DEVICE void combine(uint32_t &word, uint32_t other, bool subtracts) {
   asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(word) : "r"(other), "r"(subtracts ? 0xbf80bf80 : 0x3f803f80));
 }
@@ -28,7 +28,7 @@ CS_DEVICE auto read_box(uint32_t address, bool subtracts, Load load) {
   return value;
 }
 
-// The steps of a halo tile whose rows are written by a transposition. See cs_hopper_config.line_pixels.
+// The pitches of a halo tile that a transposition writes. See cs_hopper_config.line_pixels.
 template <class Tile> CS_DEVICE auto transposed_order() {
   return Tile::halo_tile(0, Tile::HaloTile::kRows + 1);
 }
@@ -162,7 +162,7 @@ private:
   static constexpr int kWords = 5; // odd, so that the four lanes of a line start in different banks
   static_assert(4 * 2 * kWords >= Box::kColumns);
 
-  // Where one column's pixels go, row after row. With no step, that is a spare vector of the box.
+  // Where one column's pixels go, row after row. A step of 0 discards them, in a spare vector of the box.
   struct Target {
     uint32_t address, step;
 

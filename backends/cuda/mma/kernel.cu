@@ -109,7 +109,7 @@ private:
           shared.halo_tile(j / kVecsPerPixel)
               .address(warp * kRows + row, 8 * half + lane / 4, j % kVecsPerPixel * kVecElements);
       store_shared_word(vec + lane % 4 * 4,
-                        Type::round_pair(accumulators[row][j][2 * half], accumulators[row][j][2 * half + 1]));
+                        Type::round_two(accumulators[row][j][2 * half], accumulators[row][j][2 * half + 1]));
     }
     sync_threads<2, kConsumerWarps * kWarp>();
     const int channels = min(static_cast<int>(p.out_channels) - origin.channel, Channels);

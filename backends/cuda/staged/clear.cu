@@ -6,16 +6,16 @@ namespace {
 
 constexpr int kThreads = 256;
 
-struct Span {
+struct Region {
   Vec128 *vectors;
   size_t count;
 };
 
-__global__ __launch_bounds__(kThreads) void clear(Span span) {
+__global__ __launch_bounds__(kThreads) void clear(Region region) {
   const size_t index = size_t{blockIdx.x} * kThreads + threadIdx.x;
   wait_for_earlier_kernels();
-  if (index < span.count)
-    span.vectors[index] = {};
+  if (index < region.count)
+    region.vectors[index] = {};
 }
 
 } // namespace
@@ -23,7 +23,7 @@ __global__ __launch_bounds__(kThreads) void clear(Span span) {
 
 cudaError_t cs_launch_clearing(void *memory, size_t bytes, cs_queue queue) {
   using namespace convstep;
-  const staged::Span span = {static_cast<Vec128 *>(memory), bytes / sizeof(Vec128)};
-  return launch(staged::clear, span, {dim3(cs_ceil_div(span.count, staged::kThreads)), staged::kThreads},
+  const staged::Region region = {static_cast<Vec128 *>(memory), bytes / sizeof(Vec128)};
+  return launch(staged::clear, region, {dim3(cs_ceil_div(region.count, staged::kThreads)), staged::kThreads},
                 queue);
 }

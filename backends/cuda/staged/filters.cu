@@ -88,8 +88,8 @@ template <class T, class F> CS_DEVICE T reduce_block(T value, F combine) {
   return value;
 }
 
-// An output channel gets the exponent of its largest weight, for now. Relative to those, an input channel
-// gets the exponent of its own largest.
+// An output channel gets the exponent of its largest weight, which transform_filters() then adjusts. An input
+// channel gets the largest exponent that any of its weights has after that scaling.
 __global__ __launch_bounds__(kThreads) void find_exponents(const __grid_constant__ cs_filter_params p) {
   const int out_channel = gridDim.x - 1 - blockIdx.x; // backwards: the transform starts with what is in L2
   wait_for_earlier_kernels();

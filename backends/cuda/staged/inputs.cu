@@ -16,14 +16,14 @@ CS_DEVICE cs_volume carry_of(const cs_conv3d &p, int frame) {
   return carry;
 }
 
-// Which pixel of an axis lies at `offset` in the input tile that starts at `first`, in the source and in the
-// carry. -1 stands for a zero in the one, and in the other for a pixel that is not this tile's to copy.
+// The source's row or column at `offset` in the input tile that starts at `first`, or -1 for a zero.
 struct SourceIndex {
   CS_DEVICE int operator()(cs_axis axis, int first, int offset) const {
     return cs_source_index(axis, first + offset);
   }
 };
 
+// The same in cache_out, or -1 if it is not this tile's to copy.
 struct CarryIndex {
   CS_DEVICE int operator()(cs_axis axis, int first, int offset) const {
     const cs_range range = cs_carried_range(axis, first, kOut);
@@ -33,8 +33,8 @@ struct CarryIndex {
 };
 
 // A loader gives each thread the 36 words of its tile and channels, and writes the carry. To save
-// instructions it reads something that exists in place of a tile, a channel or a pixel that does not. Such a
-// pixel is then cleared, and such a channel's factor is zero.
+// branches it clamps a tile, a channel or a pixel that is out of range. Such a tile is not stored, such a
+// pixel is cleared, and such a channel's factor is zero.
 
 // Channels-last: a thread loads its own words.
 struct ChannelsLastLoader : ByGroup {
@@ -93,7 +93,7 @@ struct ChannelsLastLoader : ByGroup {
 };
 
 // Any other strides, and best for NCDHW: lanes run along the strip's rows, each warp with a few channels, and
-// shared memory turns that around.
+// shared memory transposes that into a tile for each warp.
 struct TransposingLoader : ByStrip {
   static constexpr int kBlocksPerSm = 3;
   static constexpr int kLine = CS_STRIP_TILES * kIn, kWarpChannels = CS_GROUP_CHANNELS / CS_STRIP_TILES;
@@ -155,7 +155,7 @@ struct TransposingLoader : ByStrip {
   }
 };
 
-// Of each half, and a NaN if there is one.
+// One for each of the thread's two channels, as a word of bf16. A NaN counts as the largest.
 CS_DEVICE uint32_t largest_magnitudes(const uint32_t (&pixels)[CS_MODES]) {
   constexpr uint32_t kBoth = kMagnitude << 16 | kMagnitude;
   uint32_t largest = 0;
@@ -186,7 +186,7 @@ CS_DEVICE int biased_peak(uint32_t magnitude, int biased_in_exponent) {
   return magnitude && biased_in_exponent ? exponent_of(magnitude) + biased_in_exponent : 0;
 }
 
-// Doing a job again changes nothing but V's exponent.
+// May run twice for a job: the carry and the tile's range come out the same, and V gets the new exponent.
 template <class Loader> CS_DEVICE void transform(const cs_band &band, Job job, int frame, int exponent) {
   const int2 in_exponents = *reinterpret_cast<const int2 *>(band.filters.in_exponents + job.channel());
   uint32_t pixels[CS_MODES];
@@ -241,7 +241,8 @@ __global__ __launch_bounds__(ByStrip::kThreads,
   cs_tile_range *ranges = ranges_of(band, min(tile, band.tiles - 1));
   wait_for_earlier_kernels();
   int exponent = kUsualExponent;
-  int latest = -1, latest_other = -1; // frames that are not all zeros, with this exponent and with another
+  // The latest frame that is not all zeros, and the latest such frame before the exponent last changed.
+  int latest = -1, latest_other = -1;
   for (int frame = 0; frame < band.stream_frames; frame++) {
     const int peak = ranges[frame].peak, output_frame = frame - band.conv.history_frames;
     if (peak && !fits(peak, exponent)) {

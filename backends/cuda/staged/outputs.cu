@@ -35,7 +35,7 @@ struct ChannelsLastStorer : ByGroup {
   }
 };
 
-// Any other strides, and best for NCDHW: after a turn through shared memory, a lane has one column of the
+// Any other strides, and best for NCDHW: after a transposition in shared memory, a lane has one column of the
 // strip and a warp a few channels.
 struct TransposingStorer : ByStrip {
   static constexpr int kWarpChannels = CS_GROUP_CHANNELS / CS_STRIP_TILES;
@@ -110,7 +110,7 @@ __global__ __launch_bounds__(Threads) void transform_outputs(const __grid_consta
   for (int column = 0; column < kOut; column++)
     transform_output<kIn>(m + column);
 
-  // In two halves, since a result can be in fp32's range when its factor is not.
+  // The scale is applied as two factors, since a result can be in fp32's range when its scale is not.
   const int low = range.exponent + out_exponents.x + CS_PRODUCT_SHIFT;
   const int high = range.exponent + out_exponents.y + CS_PRODUCT_SHIFT;
   const Float2 half = {power_of_two(low / 2), power_of_two(high / 2)};

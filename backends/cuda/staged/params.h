@@ -29,7 +29,7 @@ enum {
  * whole groups. A strip is a run of tiles that one block transposes. */
 enum { CS_GROUP_CHANNELS = 64, CS_STRIP_TILES = 8 };
 
-/* A block holds one output channel's weights in shared memory, of which every card has 99 KB. */
+/* A block holds one output channel's weights in shared memory, of which every card has at least 99 KB. */
 enum { CS_STAGED_MAX_IN_CHANNELS = 1792 };
 
 /* The GEMM scales its fp32 sums by 2^-this before it rounds them. */
@@ -68,8 +68,7 @@ typedef struct cs_tile_range {
   int exponent;                 /* V holds the tile times 2^-exponent */
 } cs_tile_range;
 
-/* A run of tiles, in row-major order over the batch, with all their frames: as much as the workspace holds.
- */
+/* As many consecutive tiles as the workspace holds, in row-major order over the batch, with all frames. */
 typedef struct cs_band {
   cs_conv3d conv;
   cs_transformed_filters filters;
@@ -92,7 +91,8 @@ CS_INLINE int64_t cs_input_row(const cs_band *band) {
 /* Unlike a memset, it lets the next kernel launch early. `bytes` is a multiple of 16, as is the address. */
 cudaError_t cs_launch_clearing(void *memory, size_t bytes, cs_queue queue);
 
-/* Finds the exponents of the whole weight, given that in_exponents are zeros. */
+/* For the whole weight. in_exponents must start as zeros. out_exponents get their final values only from the
+ * transform, which must therefore run just once for each output channel. */
 cudaError_t cs_launch_filter_exponents(const cs_filter_params *params, cs_queue queue);
 cudaError_t cs_launch_filter_transform(const cs_filter_params *params, cs_queue queue);
 

@@ -88,7 +88,7 @@ static double tensor_rate(const cs_device *device, bool by_mma_sync) {
   return device->cycles_per_second * device->processors * per_cycle;
 }
 
-/* Summed over the output frames. */
+/* The time taps that meet no absent frame, summed over the output frames. */
 static double time_taps(const cs_conv3d *p) {
   double taps = (double)p->size.frame * p->weight.taps.frames;
   for (int t = 0; t < cs_min(p->size.frame, p->absent_frames); t++)
@@ -96,7 +96,7 @@ static double time_taps(const cs_conv3d *p) {
   return taps;
 }
 
-/* Rather too little than too much, since fast math must never be the slower one. */
+/* What hopper or mma would take. It errs low, so that this kernel is never chosen where it is slower. */
 static double direct_seconds(const cs_device *device, const cs_conv3d *p) {
   const double filters = CS_MAX_SPATIAL_TAPS * (double)(p->in_channels * p->out_channels);
   const double tap =
@@ -117,7 +117,7 @@ static double gemm_seconds(const cs_device *device, int rows, int columns, doubl
                           copy_seconds(device, bytes));
 }
 
-/* What the transforms move, given how often the inputs' runs. */
+/* The traffic of all three transforms, if the input transform runs `input_passes` times. */
 static double transform_bytes(const cs_conv3d *p, const cs_staged_plan *plan, double input_passes) {
   const double tile_bytes = 2.0 * CS_OUTPUT_SIDE * CS_OUTPUT_SIDE, filter_bytes = 2.0 * CS_MAX_SPATIAL_TAPS;
   const double input_frames = input_passes * (double)(stream_frames(p) - p->absent_frames);
@@ -188,7 +188,8 @@ const char *cs_plan_staged(const cs_device *device, const cs_conv3d *p, size_t l
                                          is_in_words(&p->residual, p->out_channels),
                          .direct_seconds = direct_seconds(device, p)};
   plan->seconds = INFINITY;
-  /* Fewer output channels at a time leave more room for tiles. Transformed filters take none. */
+  /* Fewer output channels at a time make U smaller, and leave more room for tiles. Filters that came
+   * transformed take no workspace, so they are not cut. */
   for (int bands = 1; each.band_channels != CS_GROUP_CHANNELS; bands += (bands + 3) / 4) {
     each.band_channels = cs_padded_channels(cs_ceil_div(p->out_channels, bands));
     const bool fits = fit_tiles(p, limit, &each);

@@ -12,9 +12,10 @@ static inline int cs_padded_channels(int64_t channels) {
   return (int)cs_round_up(channels, CS_GROUP_CHANNELS);
 }
 
-/* For each band of output channels, for each band of tiles. The last of either may be smaller. */
+/* The outer loop is over bands of output channels, the inner over bands of tiles. A last band may be
+ * smaller. */
 typedef struct cs_staged_plan {
-  int tile_rows, tile_columns, tiles; /* the last counts the whole batch */
+  int tile_rows, tile_columns, tiles; /* `tiles` counts those of the whole batch */
   int band_channels, band_tiles;
   bool loads_words, stores_words;
   /* Offsets in the workspace, which starts with the filters unless they came transformed. What must start as

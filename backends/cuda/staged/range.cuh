@@ -2,8 +2,8 @@
 //
 //   U = weight * 2^-(in exponent + out exponent)      V = x * 2^(in exponent - tile exponent)
 //
-// An input channel's exponent says how much the filters make of it, so V holds each channel at the size that
-// it has in the result, and one that is loud but little used cannot crowd out the others.
+// An input channel's exponent is that of its largest weight, each weight taken relative to the largest of its
+// output channel. So a loud channel to which all filters give little weight does not crowd out the others.
 // An output channel's exponent brings the magnitudes of its weights to a sum below 2^15.
 // A tile's exponent keeps its largest value below 2^11, and so its modes below 5.42^2 * 2^11 < 65504. As the
 // GEMM divides by 2^15, M has the same bound, whatever the signs. It also keeps that value above 2^-2, which
@@ -27,15 +27,15 @@ constexpr int kLowestPeak = -2, kHighestPeak = 10, kFreshPeak = 6;
 // Every tile's exponent at first. It fits largest values from 2^-5 to 2^8.
 constexpr int kUsualExponent = -3;
 
-// That of a tile of zeros, which fit any.
+// Marks a tile of zeros. It is right under any exponent, so it makes no seam.
 constexpr int kNoExponent = -kBias;
 
 constexpr uint32_t kMagnitude = 0x7fff, kInfinity = 0x7f80; // of bf16
 
-// With the bits of a bf16 magnitude. Tiny values count as 2^-117, so that fp32 holds the factors for them.
+// Takes a bf16's bits without the sign. Tiny values count as 2^-117, so that fp32 holds their factors.
 CS_DEVICE int exponent_of(uint32_t magnitude) { return max(static_cast<int>(magnitude >> 7) - 127, -117); }
 
-// Never infinite, since it may meet a zero.
+// At most 2^127: infinity times a zero would be a NaN.
 CS_DEVICE float power_of_two(int exponent) {
   const auto normal = [](int e) { return __int_as_float((min(max(e, -127), 127) + 127) << 23); };
   return exponent >= -126 ? normal(exponent) : normal(exponent + 64) * 0x1p-64F;

@@ -66,7 +66,7 @@ __global__ __launch_bounds__(kWarps *kWarp, 2) void multiply_seams(const __grid_
       for (int i = 0; i < kFragments; i++)
         if (first + line + half * kRows / 2 < count)
           word_at(m + tiles[half] * m_row + i * kColumns) =
-              F16::round_pair(totals[i][2 * half], totals[i][2 * half + 1]);
+              F16::round_two(totals[i][2 * half], totals[i][2 * half + 1]);
     }
   }
 }

@@ -19,7 +19,7 @@ CS_DEVICE Float2 operator*(float s, Float2 v) { return {s * v.low, s * v.high}; 
 template <class Type> CS_DEVICE Float2 widen(uint32_t word) {
   return {Type::widen(word), Type::widen_high(word)};
 }
-template <class Type> CS_DEVICE uint32_t round(Float2 v) { return Type::round_pair(v.low, v.high); }
+template <class Type> CS_DEVICE uint32_t round(Float2 v) { return Type::round_two(v.low, v.high); }
 
 constexpr float kA = 2.F / 3, kB = 3.F / 2, kA2 = kA * kA, kB2 = kB * kB;
 
