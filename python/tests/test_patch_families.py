@@ -14,7 +14,7 @@ from convstep._patch import guard, trial
 from diffusers.hooks import apply_group_offloading
 from diffusers.models.autoencoders import autoencoder_kl_wan as wan
 from oracles import error
-from vaes import TOLERANCE, build, convs, count, counting, decode, each_model, latents, twins
+from vaes import TOLERANCE, build, convs, count, counting, decode, each_model, encode, latents, twins
 
 pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("error:convstep")]
 
@@ -73,14 +73,15 @@ def test_tiling_slicing_and_fast_math_with_one_guard_for_each_decode(device, mon
     assert calls["channels-last"] == 2 * 4 * 2 * len(convs(vae.decoder))  # slices, tiles and chunks
 
 
-@each_model
-def test_an_encoder_gets_the_plain_tier(device, model):
+@pytest.mark.parametrize("model", ["Wan", "Wan-2.2", "QwenImage"])
+def test_an_encoder_is_fused(device, model):
     stock, vae = twins(model, device)
-    clip = latents(device, shape=(1, 3, 1, 16, 16))
+    clip = latents(device, shape=(2, 3, 9, 8, 12))
     with counting() as calls:
-        got = vae.encode(clip).latent_dist.mean
-    assert error(got, stock.encode(clip).latent_dist.mean) < TOLERANCE
-    assert +calls == {"3x3x3": len(convs(vae.encoder))}
+        got = encode(vae, clip)
+    assert error(got, encode(stock, clip)) < TOLERANCE
+    assert got.is_contiguous()
+    assert calls["3x3x3"] == calls["channels-last"] == 3 * len(convs(vae.encoder))
 
 
 def test_a_decoder_alone_and_a_pipeline(tmp_path):

@@ -13,9 +13,9 @@ import torch
 from convstep._patch.families import FAMILIES
 
 MODELS = {
-    family.autoencoder.removeprefix("AutoencoderKL") + "-2.2" * index: (family.autoencoder, config)
+    family.autoencoder.removeprefix("AutoencoderKL") + "-2.2" * index: (family.autoencoder, trial.config)
     for family in FAMILIES
-    for index, config in enumerate(family.trials)
+    for index, trial in enumerate(family.trials)
 }
 each_model = pytest.mark.parametrize("model", MODELS)
 # In fp16, two right decodes differ by about 2e-3, and a wrong one by tenths.
@@ -56,6 +56,11 @@ def decode(vae, z):
     return vae.decode(z).sample
 
 
+def encode(vae, x):
+    torch.manual_seed(0)
+    return vae.encode(x).latent_dist.parameters
+
+
 def convs(module):
     return {
         name: each
@@ -79,7 +84,7 @@ def counting():
             calls["3x3x3"] += 1
             calls["residual"] += residual is not None
             calls["padding"] += x.shape[3:] == y.shape[3:]
-            calls["channels-last"] += x.stride(1) == 1
+            calls["channels-last"] += y.stride(1) == 1
         conv3d(*arguments)
 
     def count_norm(*arguments):

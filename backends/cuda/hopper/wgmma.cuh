@@ -64,8 +64,7 @@ CS_DEVICE void wgmma(float *accumulators, uint64_t a, uint64_t b, int accumulate
 #define CS_OPERANDS(a, b, c, d, e, f, g, h)                                                                  \
   CS_ACCUMULATOR(a)                                                                                          \
   CS_ACCUMULATOR(b)                                                                                          \
-  CS_ACCUMULATOR(c) CS_ACCUMULATOR(d) CS_ACCUMULATOR(e) CS_ACCUMULATOR(f) CS_ACCUMULATOR(g)                  \
-      CS_ACCUMULATOR(h)
+  CS_ACCUMULATOR(c) CS_ACCUMULATOR(d) CS_ACCUMULATOR(e) CS_ACCUMULATOR(f) CS_ACCUMULATOR(g) CS_ACCUMULATOR(h)
 
 #define CS_DEFINE_WGMMA(Type, type, N)                                                                       \
   template <> CS_DEVICE void wgmma<Type, N>(float *accumulators, uint64_t a, uint64_t b, int accumulates) {  \

@@ -1,8 +1,8 @@
-"""The terms in which an adapter says what its family's layers, blocks and decoder are.
+"""The terms in which an adapter says what its family's layers, blocks and coders are.
 
-A description is made from the modules as they are now, and lasts no longer than a decode. It names modules
-and never their weights, which an offloaded module has only while it runs. Each has a `dtype`: that of its
-filters, or None if it has none.
+A *coder* is an encoder or a decoder. A description is made from the modules as they are now, and lasts no
+longer than an encode or a decode. It names modules and never their weights, which an offloaded module has
+only while it runs. Each has a `dtype`: that of its filters, or None if it has none.
 """
 
 from collections.abc import Callable
@@ -15,6 +15,8 @@ from .hooks import hooks_of
 from .operands import FLOAT_TYPES, is_ordinary
 from .subclass import patch_of
 
+_BORDER = [1, 1, 1, 1, 0, 0]  # what an nn.Conv3d reads in place of `padding`, unless it pads with zeros
+
 
 class Rule(NamedTuple):
     """How the modules of one class are served."""
@@ -23,24 +25,38 @@ class Rule(NamedTuple):
     """What such a module is, for the report and for warnings."""
     describe: Callable[[Any], Any]
     """Gives a module's description, or None if it is not `what`."""
-    forward: Callable[..., Any]
+    forward: Callable[..., Any] | None
     """The class's calling convention. It takes the description in place of `self`, then the class's own
-    arguments, and calls the executor. It returns NotImplemented to leave a call to the stock forward."""
+    arguments, and calls the executor. It returns NotImplemented to leave a call to the stock forward.
+    None is for a `Coder`."""
     rank: int = 5
     """Of the input, which is the first argument."""
+    needs_coder: bool = False
+    """Whether it applies only within a sealed coder, since its result differs from stock's in layout.
+    Anywhere else the module runs stock, and that is no cause for a warning."""
+
+
+class Trial(NamedTuple):
+    """A tiny model on which a family's rules are compared with the stock code."""
+
+    config: dict[str, Any]
+    calls: dict[str, list[tuple[int, ...]]]
+    """The shapes of the arguments, by method."""
+    model: str | None = None
+    """The class, if it is not the family's autoencoder."""
 
 
 class Family(NamedTuple):
     """All that an adapter file gives. Classes are named, so that no framework is imported."""
 
     source: str
-    """The Python module that defines the classes."""
+    """The Python module that defines or imports the classes."""
     autoencoder: str
-    decoder: str
+    roots: tuple[str, ...]
+    """The classes in which the rules hold: the two coders, or a layer if nothing else has a rule."""
     rules: dict[str, Rule]
-    """By class, for the decoder and what is in it."""
-    trials: list[dict[str, Any]]
-    """Configurations of tiny autoencoders with four latent channels, on which the rules are tried."""
+    """By class."""
+    trials: list[Trial]
 
 
 class Conv(NamedTuple):
@@ -53,6 +69,26 @@ class Conv(NamedTuple):
     padding: str
     entered: tuple[nn.Module, ...]
     """The modules that stock would call on its way to the weights. The executor runs their hooks."""
+    is_centred: bool = False
+    """In time: the history's padding is split between the two ends of the clip."""
+
+
+class Padded(NamedTuple):
+    """A convolution that stays PyTorch's, after a padding that repeats the edges."""
+
+    inner: nn.Module
+    sides: tuple[int, ...]
+    """As F.pad takes them."""
+    dtype: None = None
+
+
+class Resampler(NamedTuple):
+    """A module that trades pixels for channels, or changes their number. Its rule knows how."""
+
+    module: Any
+    conv: Any = None
+    """The description of its convolution, if the rule runs that itself."""
+    dtype: torch.dtype | None = None
 
 
 class PixelNorm(NamedTuple):
@@ -61,12 +97,6 @@ class PixelNorm(NamedTuple):
     module: Any
     """Has `gamma`."""
     entered: tuple[nn.Module, ...] = ()
-    dtype: None = None
-
-
-class Doubling(NamedTuple):
-    """Repeats each pixel along both sides."""
-
     dtype: None = None
 
 
@@ -100,6 +130,15 @@ class Decoder(NamedTuple):
     dtype: torch.dtype
 
 
+class Coder(NamedTuple):
+    """Runs its own forward, while its modules serve themselves and keep tensors channels-last."""
+
+    module: Any
+    last: Any
+    """The convolution whose layout the stock result has. None if the forward itself sets the layout."""
+    dtype: torch.dtype
+
+
 def compute_type(module: nn.Module, name: str) -> torch.dtype | None:
     """A parameter's type while its module runs. None if it is parametrized, or is a tensor subclass."""
     parameter = module._parameters.get(name)
@@ -114,10 +153,12 @@ def conv(
     kernel: tuple[int, ...],
     *,
     own_padding: tuple[int, ...] = (0, 0, 0),
+    own_mode: str = "zeros",
+    stride: int = 1,
     history: str = "zeros",
     padding: str = "zeros",
 ) -> Conv | None:
-    """Describes an nn.Conv2d or nn.Conv3d, if it has this filter and itself pads by `own_padding` zeros."""
+    """Describes an nn.Conv2d or nn.Conv3d, if it has this filter and itself pads by `own_padding`."""
     dtype, ones = compute_type(module, "weight"), (1,) * len(kernel)
     if dtype is None or module.weight.shape[2:] != kernel:
         return None
@@ -126,17 +167,54 @@ def conv(
     if not is_unbiased and compute_type(module, "bias") != dtype:
         return None
     settings = (module.stride, module.dilation, module.groups, module.padding, module.padding_mode)
-    if settings != (ones, ones, 1, own_padding, "zeros"):
+    if settings != ((stride,) * len(kernel), ones, 1, own_padding, own_mode):
         return None
     return Conv(module, dtype, history, padding, ())
 
 
-def inner_conv(module: Any, *, history: str, padding: str) -> Conv | None:
-    """Describes the unpadded 3 x 3 x 3 nn.Conv3d that a padding module calls."""
-    if type(module).forward is not nn.Conv3d.forward or patch_of(module) is None:
+def within(outer: nn.Module, inner: Conv) -> Conv:
+    """The convolution as the caller of `outer` sees it."""
+    module, dtype, history, padding, entered, is_centred = inner
+    return Conv(module, dtype, history, padding, (outer, *entered), is_centred)
+
+
+def inner_conv(
+    module: Any,
+    *,
+    history: str,
+    padding: str,
+    pads_frames: bool = False,
+    is_centred: bool = False,
+    forward: str = "Conv3d.forward",
+) -> Conv | None:
+    """Describes the 3 x 3 x 3 nn.Conv3d that a padding module calls.
+
+    It adds the `padding` itself if it `pads_frames`. `forward` is the method that it must have.
+    """
+    if type(module).forward.__qualname__ != forward or patch_of(module) is None:
         return None
-    found = conv(module, (3, 3, 3), history=history, padding=padding)
-    return None if found is None else Conv(module, found.dtype, history, padding, (module,))
+    own_padding, own_mode = ((0, 1, 1), padding) if pads_frames else ((0, 0, 0), "zeros")
+    if padding == "circular" or (own_mode != "zeros" and module._reversed_padding_repeated_twice != _BORDER):
+        return None
+    found = conv(module, (3, 3, 3), own_padding=own_padding, own_mode=own_mode)
+    return None if found is None else Conv(module, found.dtype, history, padding, (module,), is_centred)
+
+
+def padded(inner: nn.Module, sides: tuple[int, ...]) -> Padded | None:
+    """Describes a padding module whose convolution is not for convstep, being strided or 1 x 1 x 1."""
+    if not isinstance(inner, nn.Conv3d) or (inner.kernel_size, inner.stride) == ((3, 3, 3), (1, 1, 1)):
+        return None
+    return Padded(inner, tuple(sides)) if len(sides) == 6 and min(sides) >= 0 else None
+
+
+def halving(module: Any) -> Conv | None:
+    """Describes an unpadded 3 x 3 nn.Conv2d of stride 2, as its parent sees it."""
+    found = conv(module, (3, 3), stride=2) if type(module).forward is nn.Conv2d.forward else None
+    return None if found is None else within(module, found)
+
+
+def pointwise(module: Any) -> Conv | None:
+    return conv(module, (1, 1, 1))
 
 
 def pixel_norm(module: Any) -> PixelNorm | None:
@@ -148,27 +226,28 @@ def pixel_norm(module: Any) -> PixelNorm | None:
     return PixelNorm(module) if module.channel_first and is_unbiased and is_scaled else None
 
 
-def _described(child: nn.Module) -> Any:
+def described(child: nn.Module) -> Any:
+    """A child by its own rule."""
     patch = patch_of(child)
     return None if patch is None or patch.rule is None else patch.rule.describe(child)
 
 
-def _child_conv(child: nn.Module) -> Conv | None:
-    found = _described(child)
+def child_conv(child: nn.Module) -> Conv | None:
+    found = described(child)
     if not isinstance(found, Conv) or found.module.weight.shape[2:] != (3, 3, 3):
         return None
-    return Conv(found.module, found.dtype, found.history, found.padding, (child, *found.entered))
+    return within(child, found)
 
 
 def stage(
     norm: nn.Module, activation: nn.Module, convolution: nn.Module, dropout: nn.Module | None = None
 ) -> Stage | None:
     """Describes a parent's children, each by its own rule. Only the convolution must have one."""
-    found = _child_conv(convolution)
+    found = child_conv(convolution)
     if found is None:
         return None
     is_silu = type(activation) is nn.SiLU and not hooks_of(activation)
-    fused_norm = PixelNorm(norm, (norm,)) if is_silu and isinstance(_described(norm), PixelNorm) else None
+    fused_norm = PixelNorm(norm, (norm,)) if is_silu and isinstance(described(norm), PixelNorm) else None
     if type(dropout) is nn.Dropout and not hooks_of(dropout):
         dropout = None  # the guard has seen that it is off
     return Stage(norm, activation, fused_norm, dropout, found)
@@ -195,7 +274,13 @@ def resnet(module: Any, dropout: nn.Module | None) -> Block | None:
 def decoder(
     module: nn.Module, first: nn.Module, last: Stage | None, *, channels_last: bool
 ) -> Decoder | None:
-    found = _child_conv(first)
+    found = child_conv(first)
     if found is None or last is None or found.dtype != last.conv.dtype:
         return None
     return Decoder(module, found, last, channels_last, found.dtype)
+
+
+def coder(module: nn.Module, first: nn.Module, last: nn.Module | None) -> Coder | None:
+    """`first` and `last` are its outermost layers, or the modules that pad for them."""
+    dtype = compute_type(getattr(first, "conv", first), "weight")
+    return None if dtype is None else Coder(module, getattr(last, "conv", last), dtype)

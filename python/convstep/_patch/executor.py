@@ -8,21 +8,16 @@ from torch import Tensor, nn
 
 from .._conv3d import causal_conv3d_cache_step
 from .._norm import norm_silu
-from . import guard, operands
-from .descriptions import Block, Conv, Decoder, PixelNorm, Stage
+from . import guard, operands, resampling, steps
+from .descriptions import Block, Coder, Conv, Decoder, Padded, PixelNorm, Stage
 from .hooks import with_weights
 
 Step = Callable[[Conv, Tensor, Tensor | None], Tensor]
 """A family's cache convention. It is called for each convolution in turn, with its input and the residual."""
 
 
-def _runs_channels_last() -> bool:
-    seal = guard.current_seal()
-    return seal is not None and seal.channels_last
-
-
 def _arranged(x: Tensor) -> Tensor:
-    return x.contiguous(memory_format=torch.channels_last_3d) if _runs_channels_last() else x
+    return x.contiguous(memory_format=torch.channels_last_3d) if guard.is_channels_last() else x
 
 
 def _stock_layout(weight: Tensor) -> torch.memory_format:
@@ -40,29 +35,68 @@ def _layout(weight: Tensor) -> torch.memory_format:
 # ---- Layers ----
 
 
+def _weights(module: Any, phases: int) -> tuple[Tensor, Tensor | None]:
+    weight, bias = module.weight, module.bias
+    if phases == 1:
+        return weight, bias
+    return resampling.by_phase(weight, phases), None if bias is None else resampling.by_phase(bias, phases)
+
+
+def _laid_out_step(
+    conv: Conv,
+    x: Tensor,
+    cache: Tensor | None,
+    filter: steps.Filter,
+    residual: Tensor | None,
+    return_cache: bool,
+) -> tuple[Tensor, Tensor | None]:
+    layout = _layout(filter.weight)
+    # Channels-last pixels of three or twelve channels are unaligned, so a kernel would have to gather them.
+    if x.shape[1] % 8 == 0:
+        x = x.contiguous(memory_format=layout)
+    elif x.stride(-1) != 1:
+        x = x.contiguous()
+    if x.shape[1] % 8 == 0 and not conv.is_centred:
+        return causal_conv3d_cache_step(
+            x,
+            cache,
+            filter.weight,
+            filter.bias,
+            history=filter.history,
+            padding=filter.padding,
+            residual=residual,
+            return_cache=return_cache,
+            math=filter.math,
+        )
+    batch, channels, frames, height, width = x.shape
+    size = (batch, filter.weight.shape[0], frames, height, width)
+    y = torch.empty(size, dtype=x.dtype, device=x.device, memory_format=layout)
+    cache_out = x.new_empty(batch, channels, 2, height, width) if return_cache else None
+    if conv.is_centred:
+        steps.centred(y, x, filter, residual)
+    else:
+        steps.causal(y, x, cache, filter, residual, cache_out)
+    return y, cache_out
+
+
 def convolve(
     conv: Conv,
     x: Tensor,
     cache: Tensor | None = None,
     residual: Tensor | None = None,
     return_cache: bool = False,
+    phases: int = 1,
 ) -> tuple[Tensor, Tensor | None]:
+    """`phases` sorts the result's channels for `resampling.spread`. That costs least on the filters."""
+
     def step(x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor | None]:
         module = conv.module
-        x, weight, bias = operands.autocast(x, module.weight, module.bias)
+        x, weight, bias = operands.autocast(x, *_weights(module, phases))
+        filter = steps.Filter(weight, bias, conv.history, (conv.padding, conv.padding), module._convstep.math)
         # Under autocast a residual may have another type, and stock's sum then has the wider of the two.
         fuses_sum = residual is None or residual.dtype == x.dtype
-        y, cache_out = causal_conv3d_cache_step(
-            x.contiguous(memory_format=_layout(weight)),
-            None if cache is None else cache.to(x),
-            weight,
-            bias,
-            history=conv.history,
-            padding=conv.padding,
-            residual=residual if fuses_sum else None,
-            return_cache=return_cache,
-            math=module._convstep.math,
-        )
+        history = None if cache is None else cache.to(x)
+        y, cache_out = _laid_out_step(conv, x, history, filter, residual if fuses_sum else None, return_cache)
         return y if residual is None or fuses_sum else y + residual, cache_out
 
     result: tuple[Tensor, Tensor | None] = with_weights(conv.entered, step, x, residual)
@@ -72,6 +106,15 @@ def convolve(
 def uncached(conv: Conv, x: Tensor, residual: Tensor | None = None) -> Tensor:
     """The step of a clip that comes whole."""
     return convolve(conv, x, None, residual)[0]
+
+
+def convolve_whole(layer: Conv | Padded, x: Tensor) -> Any:
+    """For a padding module, whichever convolution it has."""
+    if isinstance(layer, Conv):
+        return uncached(layer, x)
+    if not guard.is_channels_last():
+        return NotImplemented
+    return layer.inner(resampling.pad_with_edges(x, layer.sides))
 
 
 def convolve_frames(conv: Conv, frames: Tensor) -> Tensor:
@@ -84,12 +127,34 @@ def convolve_frames(conv: Conv, frames: Tensor) -> Tensor:
     return y.squeeze(2)
 
 
-def convolve_pointwise(conv: Conv, x: Tensor) -> Tensor:
-    """A 1 x 1 x 1 convolution, by PyTorch. As a matrix product it keeps a channels-last layout."""
-    weight, bias = conv.module.weight, conv.module.bias
-    if not _runs_channels_last():
-        return nn.functional.conv3d(x, weight, bias)
+def halve_frames(conv: Conv, frames: Tensor) -> Tensor:
+    """PyTorch's 3 x 3 convolution of stride 2, on (N, C, H, W) with zeros below and to the right.
+
+    A border of two on every side gives the same outputs after one more, and needs no padded copy.
+    """
+
+    def halve(x: Tensor) -> Tensor:
+        x, weight, bias = operands.autocast(x, conv.module.weight, conv.module.bias)
+        # PyTorch reads a layout from all the strides, even that of a lone frame. These are the usual ones.
+        x = x.movedim(1, -1).flatten().view(len(x), *x.shape[2:], -1).movedim(-1, 1)
+        y = nn.functional.conv2d(x, weight, None, stride=2, padding=2)
+        y = y[:, :, 1 : 1 + x.shape[2] // 2, 1 : 1 + x.shape[3] // 2]
+        return y if bias is None else y + bias[:, None, None]
+
+    result: Tensor = with_weights(conv.entered, halve, frames)
+    return result
+
+
+def project(module: Any, x: Tensor, phases: int = 1) -> Tensor:
+    """Multiplies each pixel by the matrix of an nn.Linear or a 1 x 1 x 1 convolution. Channels-last."""
+    weight, bias = _weights(module, phases)
     return nn.functional.linear(x.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1)
+
+
+def convolve_pointwise(conv: Conv, x: Tensor) -> Tensor:
+    if guard.is_channels_last():
+        return project(conv.module, x)
+    return nn.functional.conv3d(x, conv.module.weight, conv.module.bias)
 
 
 def _normalize(norm: PixelNorm, x: Tensor, activation: str | None) -> Tensor:
@@ -102,18 +167,13 @@ def normalize(norm: PixelNorm, x: Tensor) -> Tensor:
 
 
 def double_frames(frames: Tensor) -> Tensor:
-    """Upsamples (N, C, H, W). In channels-last that is one copy, which moves four channels as an int64."""
-    count, channels, height, width = frames.shape
-    if channels % 4 or not _runs_channels_last():
+    """Upsamples (N, C, H, W)."""
+    if not guard.is_channels_last():
         return nn.functional.interpolate(frames, scale_factor=2.0, mode="nearest-exact").to(frames.dtype)
-    pixels = (
-        frames.movedim(1, -1).contiguous().view(-1).view(torch.int64).view(count, height, 1, width, 1, -1)
-    )
-    doubled = pixels.expand(-1, -1, 2, -1, 2, -1).reshape(count, 2 * height, 2 * width, -1)
-    return doubled.view(frames.dtype).movedim(-1, 1)
+    return resampling.repeat(frames.unsqueeze(2), (1, 2, 2)).squeeze(2)
 
 
-# ---- Blocks and decoders ----
+# ---- Blocks and coders ----
 
 
 def _activate(stage: Stage, x: Any) -> Any:
@@ -142,8 +202,19 @@ def run_block(block: Block, x: Tensor, step: Step = uncached) -> Tensor:
 def run_decoder(decoder: Decoder, x: Tensor, body: Callable[[Tensor], Tensor], step: Step = uncached) -> Any:
     if torch.compiler.is_compiling():
         return NotImplemented  # a seal cannot be traced
-    with guard.holding(guard.decoder_seal(decoder.module, decoder.channels_last)):
-        x = body(step(decoder.first, _arranged(x), None))
+    with guard.holding(guard.coder_seal(decoder.module, decoder.channels_last)):
+        x = body(step(decoder.first, x, None))
         x = _activate(decoder.last, x)
         x = step(decoder.last.conv, x, None)
     return x.contiguous(memory_format=_stock_layout(decoder.last.conv.module.weight))
+
+
+def run_coder(coder: Coder, forward: Callable[[], Any]) -> Any:
+    """`forward` gives a clip, or a clip and its caches."""
+    if torch.compiler.is_compiling():
+        return NotImplemented
+    with guard.holding(guard.coder_seal(coder.module, channels_last=True)):
+        result = forward()
+    if coder.last is None or operands.is_channels_last(coder.last.weight):
+        return result
+    return result.contiguous() if isinstance(result, Tensor) else (result[0].contiguous(), *result[1:])

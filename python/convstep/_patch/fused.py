@@ -1,10 +1,11 @@
 """The fused tier's methods: each asks the guard, and then calls its rule or the stock method.
 
-A stock forward calls its children, which ask for themselves. So what a decoder cannot fuse its blocks may,
+A stock forward calls its children, which ask for themselves. So what a coder cannot fuse its blocks may,
 then their layers, and last the plain tier.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +13,9 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from .._runtime import needs_gradient
-from . import guard, operands
+from . import executor, guard, operands
 from .descriptions import Rule
 from .report import warn_once
-
-DECODES = ("_decode", "tiled_decode")
 
 
 def _describe(module: nn.Module, rule: Rule) -> Any:
@@ -32,6 +31,8 @@ def _describe(module: nn.Module, rule: Rule) -> Any:
 def forward(module: Any, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     patch = module._convstep
     rule: Rule = patch.rule
+    if rule.needs_coder and not guard.is_channels_last():
+        return stock(module, *arguments, **keywords)
     x: Any = arguments[0] if arguments else next(iter(keywords.values()), None)
     if torch.is_grad_enabled() and needs_gradient(*tree_leaves((arguments, keywords)), *module.parameters()):
         reason: str | None = operands.NEEDS_GRADIENTS
@@ -44,27 +45,41 @@ def forward(module: Any, stock: Callable[..., Any], *arguments: Any, **keywords:
         elif x.dim() != rule.rank:
             reason = f"the input of a {type(module).__name__} has {x.dim()} dimensions"
         elif (reason := operands.type_refusal(x, description.dtype)) is None:
-            result = rule.forward(description, *arguments, **keywords)
+            if rule.forward is None:
+                result = executor.run_coder(description, partial(stock, module, *arguments, **keywords))
+            else:
+                result = rule.forward(description, *arguments, **keywords)
             if result is not NotImplemented:
                 return result
     # A module's layers, or the plain tier, may still serve the call. Only the last to refuse it warns.
     has_layers = any(name != "parametrizations" for name in module._modules)
-    if reason is not None and not has_layers and "_conv_forward" not in patch.methods:
+    if reason is not None and not (has_layers or rule.needs_coder) and "_conv_forward" not in patch.methods:
         warn_once(patch.id, reason)
     return stock(module, *arguments, **keywords)
 
 
-def decode(vae: Any, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    """Runs the guard once for all of a decode's tiles and chunks."""
+def _sealed_call(vae: Any, idle: str, call: Callable[[], Any]) -> Any:
+    """Runs the guard once for all the tiles and chunks of a call that does not use the child `idle`."""
     if torch.compiler.is_compiling() or guard.is_under_seal(vae):
-        return stock(vae, *arguments, **keywords)
+        return call()
     try:
-        children = [child for name, child in vae.named_children() if name != "encoder"]
+        children = [child for name, child in vae.named_children() if name != idle]
         with guard.holding(guard.seal_over(vae, children)):
-            return stock(vae, *arguments, **keywords)
+            return call()
     except BaseException:
-        # An interrupted decode would otherwise keep gigabytes of caches until the next one.
+        # An interrupted call would otherwise keep gigabytes of caches until the next one.
         if hasattr(vae, "_feat_map"):
-            vae._feat_map[:] = []  # the traceback's frames hold this list too
+            vae._feat_map[:] = vae._enc_feat_map[:] = []  # the traceback's frames hold these lists too
             vae.clear_cache()
         raise
+
+
+def encode(vae: Any, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    return _sealed_call(vae, "decoder", lambda: stock(vae, *arguments, **keywords))
+
+
+def decode(vae: Any, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    return _sealed_call(vae, "encoder", lambda: stock(vae, *arguments, **keywords))
+
+
+AUTOENCODER_METHODS = {"_encode": encode, "tiled_encode": encode, "_decode": decode, "tiled_decode": decode}

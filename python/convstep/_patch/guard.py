@@ -20,7 +20,7 @@ from .subclass import is_override
 from .tracing import runs_while_tracing
 
 LIBRARIES = ("torch.nn.", "diffusers.")
-_METHODS = ("forward", "_conv_forward", "__call__", "_decode", "tiled_decode")
+_METHODS = ("forward", "_conv_forward", "__call__", "_encode", "tiled_encode", "_decode", "tiled_decode")
 
 
 @runs_while_tracing
@@ -40,6 +40,17 @@ def _has_stock_methods(kind: type[Any]) -> bool:
             ):
                 return False
     return True
+
+
+@runs_while_tracing
+def _class_keeps(kind: type[Any], name: str) -> bool:
+    owner = next(base for base in kind.__mro__ if name in base.__dict__)
+    return owner.__module__.startswith(LIBRARIES) and is_original(getattr(owner, name), owner)
+
+
+def keeps(module: nn.Module, name: str) -> bool:
+    """Whether a method that the forward calls, and that a rule restates, is still the library's."""
+    return name not in module.__dict__ and hasattr(module, name) and _class_keeps(type(module), name)
 
 
 def _own_obstacle(module: nn.Module) -> str | None:
@@ -68,6 +79,9 @@ def _obstacle_among(modules: list[nn.Module]) -> str | None:
             and (torch.compiler.is_compiling() or not hooks.only_moves_weights(module))
         ):
             return f"a {type(module).__name__} in it has been wrapped"
+        processor = attributes.get("processor")  # of an attention; it is no module
+        if processor is not None and not type(processor).__module__.startswith(LIBRARIES):
+            return f"a {type(module).__name__} in it has a processor of its own"
         # Which values are dropped depends on the layout.
         if isinstance(module, _DropoutNd) and module.training and module.p > 0:
             return "its dropout is on"
@@ -88,6 +102,8 @@ class Seal(NamedTuple):
     descriptions: dict[nn.Module, Any]
     """Has every sealed module for a key, and UNDESCRIBED for its value until it first runs."""
     channels_last: bool
+    hides_caches: bool
+    """Whether it spans a whole encode or decode, so that only stock code gets what a coder returns."""
 
 
 UNDESCRIBED = object()
@@ -104,20 +120,30 @@ def is_under_seal(module: nn.Module) -> bool:
     return seal is not None and module in seal.descriptions
 
 
+def is_channels_last() -> bool:
+    seal = current_seal()
+    return seal is not None and seal.channels_last
+
+
+def hides_caches() -> bool:
+    seal = current_seal()
+    return seal is not None and seal.hides_caches
+
+
 def seal_over(owner: nn.Module, children: Iterable[nn.Module]) -> Seal | None:
     """For a method of `owner` that calls only these children, if they are sealed and unhooked."""
     modules = descendants(children)
     if _own_obstacle(owner) or _obstacle_among(modules):
         return None
-    return Seal(dict.fromkeys([owner, *modules], UNDESCRIBED), channels_last=False)
+    return Seal(dict.fromkeys([owner, *modules], UNDESCRIBED), channels_last=False, hides_caches=True)
 
 
-def decoder_seal(decoder: nn.Module, channels_last: bool) -> Seal:
-    """For a decoder that the guard has passed. Within a decode, this continues the seal over that."""
+def coder_seal(coder: nn.Module, channels_last: bool) -> Seal:
+    """For a coder that the guard has passed. Within an encode or a decode, it continues that seal."""
     seal = current_seal()
-    if seal is not None and decoder in seal.descriptions:
-        return Seal(seal.descriptions, channels_last)
-    return Seal(dict.fromkeys(descendants([decoder]), UNDESCRIBED), channels_last)
+    if seal is not None and coder in seal.descriptions:
+        return Seal(seal.descriptions, channels_last, seal.hides_caches)
+    return Seal(dict.fromkeys(descendants([coder]), UNDESCRIBED), channels_last, hides_caches=False)
 
 
 @contextmanager

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.modules.utils import _triple
 
-from .._conv3d import conv3d_into
 from .._runtime import needs_gradient
-from . import operands
+from . import operands, steps
 from .guard import is_original
 from .report import warn_once
 from .subclass import is_override, stock_class
@@ -117,15 +116,10 @@ def _convolve(conv: nn.Conv3d, x: Tensor, weight: Tensor, bias: Tensor | None, m
     layout = torch.channels_last_3d if last or operands.is_channels_last(weight) else torch.contiguous_format
     y = torch.empty((batch, weight.shape[0], *size), dtype=x.dtype, device=x.device, memory_format=layout)
     padding = (mode if in_rows else "none", mode if in_columns else "none")
-    if not in_time:  # the first two frames are then the cache
-        conv3d_into(y, x[:, :, 2:], x[:, :, :2], weight, bias, "zeros", padding, math)
-        return y
-    # Output t of a centred convolution is output t + 1 of a causal one. So the first frame is only a cache,
-    # and the last output takes a second step, on the frame of padding.
-    if frames > 1:
-        conv3d_into(y[:, :, :-1], x[:, :, 1:], x[:, :, :1], weight, bias, mode, padding, math)
-    after = x[:, :, -1:] if mode == "replicate" else torch.zeros_like(x[:, :, -1:])
-    conv3d_into(y[:, :, -1:], after, x[:, :, -2:], weight, bias, mode, padding, math)
+    if in_time:
+        steps.centred(y, x, steps.Filter(weight, bias, mode, padding, math))
+    else:  # the first two frames are then the cache
+        steps.causal(y, x[:, :, 2:], x[:, :, :2], steps.Filter(weight, bias, "zeros", padding, math))
     return y
 
 

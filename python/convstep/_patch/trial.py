@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from .descriptions import Family
+from .descriptions import Family, Trial
 from .guard import is_original
 
 _TOLERANCE = 0.05  # bf16's rounding stays below this
@@ -30,38 +30,50 @@ def _fill(vae: nn.Module, dtype: torch.dtype) -> None:
         for name, old in list(module.named_parameters(recurse=False)):
             values = torch.rand(old.shape, generator=generator, dtype=torch.float32) * 2 - 1
             is_gain = name == "gamma" or (name == "weight" and old.dim() == 1)
-            values = 1 + values / 2 if is_gain else values / max(old[0].numel(), 16) ** 0.5
+            values = 1 + values / 2 if is_gain else values / max(old.shape[1:].numel(), 16) ** 0.5
             module._parameters[name] = nn.Parameter(values.bfloat16().to(dtype))
 
 
+def _results(model: nn.Module, trial: Trial, dtype: torch.dtype) -> dict[str, Tensor]:
+    generator, results = torch.Generator().manual_seed(0), {}
+    for method, shapes in trial.calls.items():
+        inputs = [torch.randn(each, generator=generator, dtype=torch.bfloat16).to(dtype) for each in shapes]
+        result = getattr(model, method)(*inputs)
+        if not isinstance(result, Tensor):
+            result = result.latent_dist.parameters if hasattr(result, "latent_dist") else result.sample
+        results[method] = result
+    return results
+
+
 @torch.no_grad()
-def _error(autoencoder: type[Any], config: dict[str, Any], patch: Callable[[nn.Module], None]) -> float:
-    """Of a tiny patched bf16 model against its stock fp32 self, over a few chunks."""
+def _errors(kind: type[Any], trial: Trial, patch: Callable[[nn.Module], None]) -> dict[str, float]:
+    """Of a tiny patched bf16 model against its stock fp32 self, by method."""
     with torch.device("meta"):
-        vae = autoencoder(**config).eval()
-    generator = torch.Generator().manual_seed(0)
-    latents = torch.randn(1, 4, 3, 2, 2, generator=generator, dtype=torch.bfloat16)
-    _fill(vae, torch.float32)
-    want = vae.decode(latents.float()).sample
-    _fill(vae, torch.bfloat16)
-    patch(vae)
-    return float((vae.decode(latents).sample - want).norm() / want.norm())
+        model = kind(**trial.config).eval()
+    _fill(model, torch.float32)
+    wanted = _results(model, trial, torch.float32)
+    _fill(model, torch.bfloat16)
+    patch(model)
+    got = _results(model, trial, torch.bfloat16)
+    return {method: float((got[method] - want).norm() / want.norm()) for method, want in wanted.items()}
 
 
 def _disagreement(family: Family, patch: Callable[[nn.Module], None]) -> str | None:
     source = sys.modules[family.source]
     for name, rule in family.rules.items():
-        kind = getattr(source, name, None) or getattr(nn, name)
-        theirs = _argument_names(kind.forward)
-        if is_original(kind.forward, kind) and theirs != _argument_names(rule.forward)[: len(theirs)]:
-            return f"{name} takes the arguments {', '.join(theirs)}"
-    autoencoder = getattr(source, family.autoencoder)
-    options = _argument_names(autoencoder.__init__)
-    for index, config in enumerate(family.trials):
+        kind = getattr(source, name, None) or getattr(nn, name, None)
+        # An older library may lack a class.
+        if kind is not None and rule.forward is not None and is_original(kind.forward, kind):
+            theirs = _argument_names(kind.forward)
+            if theirs != _argument_names(rule.forward)[: len(theirs)]:
+                return f"{name} takes the arguments {', '.join(theirs)}"
+    for index, trial in enumerate(family.trials):
+        kind = getattr(source, trial.model or family.autoencoder)
         # A later configuration may use options that an older library lacks.
-        is_too_new = index > 0 and not config.keys() <= set(options)
-        if not is_too_new and not (error := _error(autoencoder, config, patch)) < _TOLERANCE:
-            return f"a trial decode differs from stock by {error:.0%}"
+        if index == 0 or trial.config.keys() <= set(_argument_names(kind.__init__)):
+            for method, error in _errors(kind, trial, patch).items():
+                if not error < _TOLERANCE:
+                    return f"a trial {method} differs from stock by {error:.0%}"
     return None
 
 
@@ -74,7 +86,7 @@ def failure(family: Family, patch: Callable[[nn.Module], None]) -> str | None:
         try:
             reason = pool.submit(_disagreement, family, patch).result()
         except Exception as error:
-            reason = f"a trial decode raised {error!r}"
+            reason = f"a trial raised {error!r}"
     if reason is None:
         _passed.add(family.autoencoder)
         return None

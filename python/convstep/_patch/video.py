@@ -1,5 +1,6 @@
 """Which modules get which tier, and what the report says of them."""
 
+import sys
 import uuid
 import warnings
 from collections.abc import Callable
@@ -18,12 +19,16 @@ from .report import PatchReport
 def _library_class(module: nn.Module) -> type[Any]:
     """The module's class, or for a user's subclass the one that it derives from."""
     mro: tuple[type[Any], ...] = subclass.stock_class(module).__mro__
-    return next(kind for kind in mro if kind.__module__.startswith(guard.LIBRARIES))
+    return next(
+        kind
+        for kind in mro
+        if kind.__module__.startswith(guard.LIBRARIES) and "_convstep_stock" not in vars(kind)
+    )
 
 
 def _rule_for(module: nn.Module, family: Family) -> Rule | None:
     kind = _library_class(module)
-    is_known = kind.__module__ == family.source or kind is getattr(nn, kind.__name__, None)
+    is_known = any(kind is getattr(each, kind.__name__, None) for each in (sys.modules[family.source], nn))
     return family.rules.get(kind.__name__) if is_known else None
 
 
@@ -47,18 +52,19 @@ class _Walk:
     seen: set[nn.Module] = field(default_factory=set)
 
     def visit(self, name: str, module: nn.Module, family: Family | None = None, condition: str = "") -> None:
-        """`family` is set within a decoder. Children come first, as their parent is described by them."""
+        """`family` is set within its roots. Children come first, as their parent is described by them."""
         if module in self.seen:
             return
         self.seen.add(module)
         kind, condition = _library_class(module), _condition(module, condition)
         for each in FAMILIES:
-            if (kind.__module__, kind.__name__) == (each.source, each.decoder):
+            if kind.__module__ == each.source and kind.__name__ in each.roots:
                 family = each if self._passes_trial(name, each) else None
         for child_name, child in module.named_children():
             self.visit(f"{name}.{child_name}".lstrip("."), child, family, condition)
         if any((kind.__module__, kind.__name__) == (each.source, each.autoencoder) for each in FAMILIES):
-            self._install(module, {each: fused.decode for each in fused.DECODES if hasattr(kind, each)})
+            methods = fused.AUTOENCODER_METHODS
+            self._install(module, {each: methods[each] for each in methods if hasattr(kind, each)})
         else:
             self._serve(name, module, family and _rule_for(module, family), condition)
 
@@ -66,13 +72,15 @@ class _Walk:
         if family.autoencoder not in self.failures:
             # The trial patches its own model, with a walk that takes the family to have passed.
             walk = _Walk("exact", PatchReport(""), failures={family.autoencoder: None})
-            self.failures[family.autoencoder] = trial.failure(family, lambda vae: walk.visit("", vae))
-        failure = self.failures[family.autoencoder]
-        if failure is not None:
-            self.report.left[name] = failure
-            warnings.warn(
-                f"convstep fuses nothing, and serves only the convolutions: {failure}", stacklevel=2
+            failure = self.failures[family.autoencoder] = trial.failure(
+                family, lambda vae: walk.visit("", vae)
             )
+            if failure is not None:
+                warnings.warn(
+                    f"convstep fuses nothing, and serves only the convolutions: {failure}", stacklevel=2
+                )
+        if (failure := self.failures[family.autoencoder]) is not None:
+            self.report.left[name] = failure
         return failure is None
 
     def _install(
@@ -91,7 +99,7 @@ class _Walk:
             methods["forward"] = fused.forward
             left = guard.obstacle(module) if hooks.reaches_class_forward(module) else "its forward is wrapped"
             served = rule.what if left is None else served
-        elif rule is not None and module._modules:
+        elif rule is not None and module._modules and not rule.needs_coder:
             left = f"not {rule.what}"
         self._install(module, methods, rule if "forward" in methods else None)
         if served is not None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import descriptions as describe
 from .. import executor
-from ..descriptions import Block, Conv, Decoder, Family, Rule
+from ..descriptions import Block, Conv, Decoder, Family, Rule, Trial
 
 
 def _conv(module: Any) -> Conv | None:
@@ -49,13 +49,21 @@ CONV = Rule("a causal 3x3x3 convolution, with its replicated padding", _conv, _c
 FAMILY = Family(
     source="diffusers.models.autoencoders.autoencoder_kl_hunyuan_video",
     autoencoder="AutoencoderKLHunyuanVideo",
-    decoder="HunyuanVideoDecoder3D",
+    roots=("HunyuanVideoDecoder3D",),
     rules={
         "HunyuanVideoCausalConv3d": CONV,
         "HunyuanVideoResnetBlockCausal3D": Rule("a block of stock layers, fused", _block, _block_forward),
         "HunyuanVideoDecoder3D": Rule("a decoder of stock layers", _decoder, _decoder_forward),
     },
     trials=[
-        {"block_out_channels": (8,) * 4, "layers_per_block": 1, "norm_num_groups": 2, "latent_channels": 4}
+        Trial(
+            {
+                "block_out_channels": (8,) * 4,
+                "layers_per_block": 1,
+                "norm_num_groups": 2,
+                "latent_channels": 4,
+            },
+            {"decode": [(1, 4, 3, 2, 2)]},
+        )
     ],
 )

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .. import descriptions as describe
 from .. import executor
-from ..descriptions import Block, Decoder, Family, Rule
+from ..descriptions import Block, Decoder, Family, Rule, Trial
 from . import hunyuan_video, wan
 
 
@@ -52,7 +52,7 @@ TINY = {
 FAMILY = Family(
     source="diffusers.models.autoencoders.autoencoder_kl_hunyuanvideo15",
     autoencoder="AutoencoderKLHunyuanVideo15",
-    decoder="HunyuanVideo15Decoder3D",
+    roots=("HunyuanVideo15Decoder3D",),
     rules=rules("HunyuanVideo15"),
-    trials=[TINY],
+    trials=[Trial(TINY, {"decode": [(1, 4, 3, 2, 2)]})],
 )

@@ -1,12 +1,12 @@
 """Qwen-Image in diffusers: Wan 2.1's classes under other names."""
 
-from ..descriptions import Family
+from ..descriptions import Family, Trial
 from . import wan
 
 FAMILY = Family(
     source="diffusers.models.autoencoders.autoencoder_kl_qwenimage",
     autoencoder="AutoencoderKLQwenImage",
-    decoder="QwenImageDecoder3d",
+    roots=("QwenImageEncoder3d", "QwenImageDecoder3d"),
     rules=wan.rules("QwenImage"),
-    trials=[wan.TINY],
+    trials=[Trial(wan.TINY, wan.CALLS)],
 )

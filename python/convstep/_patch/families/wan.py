@@ -1,16 +1,18 @@
 """Wan 2.1 and 2.2 in diffusers.
 
-The decoder takes a clip chunk by chunk. Its convolutions keep their caches in one list, `feat_cache`, and
+A coder takes a clip chunk by chunk. Its convolutions keep their caches in one list, `feat_cache`, and
 find their place there by counting up `feat_idx[0]`.
 """
 
+from math import prod
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import descriptions as describe
-from .. import executor
-from ..descriptions import Block, Conv, Decoder, Doubling, Family, PixelNorm, Rule
+from .. import executor, resampling
+from ..descriptions import Block, Coder, Conv, Decoder, Family, PixelNorm, Resampler, Rule, Trial
+from .common import BLOCK, DECODER, DOWNSAMPLING, ENCODER, SHORTCUT
 
 _KERNEL_BY_PADDING = {(1, 1, 1, 1, 2, 0): (3, 3, 3), (0, 0, 0, 0, 0, 0): (1, 1, 1)}
 
@@ -40,13 +42,44 @@ def _norm_forward(norm: PixelNorm, x: Tensor) -> Tensor:
     return executor.normalize(norm, x)
 
 
-def _upsample(module: Any) -> Doubling | None:
+def _upsample(module: Any) -> Resampler | None:
     settings = (module.size, module.scale_factor, module.mode, module.align_corners)
-    return Doubling() if settings == (None, (2, 2), "nearest-exact", None) else None
+    return Resampler(module) if settings == (None, (2, 2), "nearest-exact", None) else None
 
 
-def _upsample_forward(_: Doubling, x: Tensor) -> Tensor:
+def _upsample_forward(_: Resampler, x: Tensor) -> Tensor:
     return executor.double_frames(x)
+
+
+def _downsample(module: Any) -> Conv | None:
+    if len(module) != 2 or type(module[0]) is not nn.ZeroPad2d or tuple(module[0].padding) != (0, 1, 0, 1):
+        return None
+    return describe.halving(module[1])
+
+
+def _downsample_forward(conv: Conv, input: Tensor) -> Any:
+    return executor.halve_frames(conv, input)
+
+
+def _factors(module: Any) -> resampling.Factors:
+    return (module.factor_t, module.factor_s, module.factor_s)
+
+
+def _average_forward(shortcut: Resampler, x: Tensor) -> Tensor:
+    factors = _factors(shortcut.module)
+    if missing := -x.shape[2] % factors[0]:
+        x = resampling.join(x.new_zeros(*x.shape[:2], missing, *x.shape[3:]), x)
+    return resampling.unshuffle(x, factors, shortcut.module.group_size)
+
+
+def _duplicate_forward(shortcut: Resampler, x: Tensor, first_chunk: bool = False) -> Any:
+    """Stock repeats each channel and then shuffles. So the channels differ only along a cell's first axes."""
+    frames, rows, columns = factors = _factors(shortcut.module)
+    for phases in ((1, 1, 1), (frames, 1, 1), (frames, rows, 1), factors):
+        if prod(phases) * shortcut.module.repeats == frames * rows * columns:
+            y = resampling.spread(resampling.sort_by_phase(x, prod(phases)), factors, phases)
+            return y[:, :, frames - 1 :] if first_chunk else y
+    return NotImplemented
 
 
 def _step(feat_cache: list[Any] | None, feat_idx: list[int]) -> executor.Step:
@@ -77,6 +110,10 @@ def _block_forward(
     if feat_cache is not None and feat_idx is None:
         return NotImplemented  # stock would count in its default argument
     return executor.run_block(block, x, _step(feat_cache, feat_idx or [0]))
+
+
+def _encoder(module: Any) -> Coder | None:
+    return describe.coder(module, module.conv_in, module.conv_out)
 
 
 def _decoder(module: Any) -> Decoder | None:
@@ -116,8 +153,12 @@ def rules(prefix: str) -> dict[str, Rule]:
         f"{prefix}RMS_norm": NORM,
         f"{prefix}Upsample": Rule("a 2x nearest upsampling", _upsample, _upsample_forward, rank=4),
         "Conv2d": Rule("a 3x3 convolution, padded with zeros", _frame_conv, _frame_conv_forward, rank=4),
-        f"{prefix}ResidualBlock": Rule("a block of stock layers, fused", _block, _block_forward),
-        f"{prefix}Decoder3d": Rule("a decoder of stock layers, channels-last", _decoder, _decoder_forward),
+        "Sequential": Rule(DOWNSAMPLING, _downsample, _downsample_forward, rank=4, needs_coder=True),
+        "AvgDown3D": Rule(SHORTCUT, Resampler, _average_forward, needs_coder=True),
+        "DupUp3D": Rule(SHORTCUT, Resampler, _duplicate_forward, needs_coder=True),
+        f"{prefix}ResidualBlock": Rule(BLOCK, _block, _block_forward),
+        f"{prefix}Encoder3d": Rule(ENCODER, _encoder, None),
+        f"{prefix}Decoder3d": Rule(DECODER, _decoder, _decoder_forward),
     }
 
 
@@ -128,11 +169,12 @@ TINY = {
     "num_res_blocks": 1,
     "temperal_downsample": [False, True],
 }
+CALLS: dict[str, list[tuple[int, ...]]] = {"encode": [(1, 3, 9, 8, 8)], "decode": [(1, 4, 3, 2, 2)]}
 
 FAMILY = Family(
     source="diffusers.models.autoencoders.autoencoder_kl_wan",
     autoencoder="AutoencoderKLWan",
-    decoder="WanDecoder3d",
+    roots=("WanEncoder3d", "WanDecoder3d"),
     rules=rules("Wan"),
-    trials=[TINY, TINY | {"is_residual": True}],
+    trials=[Trial(TINY, CALLS), Trial(TINY | {"is_residual": True}, CALLS)],
 )

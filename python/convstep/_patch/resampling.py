@@ -1,0 +1,107 @@
+"""Moving pixels about, for clips that are channels-last. PyTorch's own ways mostly fall back to NCDHW.
+
+Each function takes (B, C, T, H, W) with any strides. A *cell* is the block of pixels that one pixel becomes,
+or is made from, and its pixels are its *phases*. `factors` is a cell's size in frames, rows and columns.
+"""
+
+from math import prod
+
+import torch
+from torch import Tensor
+
+Factors = tuple[int, int, int]
+
+
+def _pixels(x: Tensor) -> Tensor:
+    return x.movedim(1, -1)
+
+
+def _clip(pixels: Tensor) -> Tensor:
+    return pixels.movedim(-1, 1)
+
+
+def _words(pixels: Tensor) -> Tensor:
+    """The channels as int64s, if they allow it. A strided copy's time goes by the count of elements."""
+    size = pixels.element_size()
+    if pixels.shape[-1] * size % 8 or pixels.storage_offset() * size % 8 or not pixels.is_contiguous():
+        return pixels
+    return pixels.view(-1).view(torch.int64).view(*pixels.shape[:-1], -1)
+
+
+def _cells(pixels: Tensor, factors: Factors) -> Tensor:
+    """A view of (B, T, H, W, C) with the three axes of a cell before C."""
+    frames, rows, columns = factors
+    split: Tensor = pixels.unflatten(3, (-1, columns)).unflatten(2, (-1, rows)).unflatten(1, (-1, frames))
+    return split.permute(0, 1, 3, 5, 2, 4, 6, 7)
+
+
+def spread(x: Tensor, factors: Factors, phases: Factors | None = None) -> Tensor:
+    """Makes a cell of each pixel, whose channels are those of one phase after another.
+
+    Along an axis where `phases` is 1, the pixel holds only one phase, which is repeated.
+    """
+    phases = phases or factors
+    batch, channels, frames, height, width = x.shape
+    size = (batch, frames * factors[0], height * factors[1], width * factors[2], channels // prod(phases))
+    y, source = x.new_empty(size), _words(_pixels(x).contiguous().unflatten(-1, (*phases, -1)))
+    _cells(y if source.dtype == y.dtype else _words(y), factors).copy_(source)
+    return _clip(y)
+
+
+def repeat(x: Tensor, factors: Factors) -> Tensor:
+    """Upsamples by nearest neighbour."""
+    return spread(x, factors, (1, 1, 1))
+
+
+def gather(x: Tensor, factors: Factors) -> Tensor:
+    """The inverse of `spread`."""
+    cells = _cells(_words(_pixels(x).contiguous()), factors).contiguous()
+    return _clip(cells.view(-1).view(x.dtype).view(*cells.shape[:4], -1))
+
+
+def by_phase(values: Tensor, count: int, dim: int = 0) -> Tensor:
+    """Sorts channels from the order of a pixel shuffle, with the phase innermost, into that of `spread`."""
+    return torch.unflatten(values, dim, (-1, count)).transpose(dim, dim + 1).flatten(dim, dim + 1)
+
+
+def sort_by_phase(x: Tensor, count: int) -> Tensor:
+    """`by_phase` for a clip."""
+    return _clip(by_phase(_pixels(x), count, dim=4))
+
+
+def unshuffle(x: Tensor, factors: Factors, group: int = 1) -> Tensor:
+    """Makes a pixel of each cell, with the phase innermost, and averages each `group` of its channels."""
+    cells = _cells(_pixels(x), factors).movedim(-1, 4)
+    for axes in (1, 2, 3):
+        if group > 1 and prod(factors[-axes:]) == group:  # then no tensor of the input's size is made
+            return _clip(cells.mean(tuple(range(-axes, 0))).flatten(4))
+    return average_channels(_clip(cells.flatten(4)), group)
+
+
+def average_channels(x: Tensor, group: int) -> Tensor:
+    return x if group == 1 else _clip(_pixels(x).unflatten(-1, (-1, group)).mean(-1))
+
+
+def join(*clips: Tensor) -> Tensor:
+    """Along time."""
+    return _clip(torch.cat([_pixels(each) for each in clips], dim=1))
+
+
+def pad_with_edges(x: Tensor, sides: tuple[int, ...]) -> Tensor:
+    """F.pad(x, sides, mode="replicate")."""
+    if not any(sides):
+        return x
+    margins = [(1, sides[4], sides[5]), (2, sides[2], sides[3]), (3, sides[0], sides[1])]
+    pixels = _pixels(x)
+    size = [pixels.shape[axis] + before + after for axis, before, after in margins]
+    inner = y = x.new_empty(x.shape[0], *size, x.shape[1])
+    for axis, before, _ in margins:
+        inner = inner.narrow(axis, before, pixels.shape[axis])
+    inner.copy_(pixels)
+    for axis, before, after in margins:  # each fills the corners that the one before left unset
+        end = before + pixels.shape[axis]
+        if before:
+            y.narrow(axis, 0, before).copy_(y.narrow(axis, before, 1))
+        if after:
+            y.narrow(axis, end, after).copy_(y.narrow(axis, end - 1, 1))
+    return _clip(y)
