@@ -64,7 +64,8 @@ class Conv(NamedTuple):
 
     module: Any
     """Has the weight and the bias."""
-    dtype: torch.dtype
+    dtype: torch.dtype | None
+    """None if the weight is cast to the input's type at each call."""
     history: str
     padding: str
     entered: tuple[nn.Module, ...]
@@ -116,7 +117,7 @@ class Block(NamedTuple):
 
     stages: list[Stage]
     shortcut: nn.Module | None
-    dtype: torch.dtype
+    dtype: torch.dtype | None
 
 
 class Decoder(NamedTuple):
@@ -127,7 +128,7 @@ class Decoder(NamedTuple):
     last: Stage
     channels_last: bool
     """The layout within. The clip leaves in stock's."""
-    dtype: torch.dtype
+    dtype: torch.dtype | None
 
 
 class Coder(NamedTuple):
@@ -136,7 +137,7 @@ class Coder(NamedTuple):
     module: Any
     last: Any
     """The convolution whose layout the stock result has. None if the forward itself sets the layout."""
-    dtype: torch.dtype
+    dtype: torch.dtype | None
 
 
 def compute_type(module: nn.Module, name: str) -> torch.dtype | None:
@@ -221,7 +222,7 @@ def pixel_norm(module: Any) -> PixelNorm | None:
     """Describes the norm that Wan introduced, and that other families copy down to its attributes."""
     if compute_type(module, "gamma") not in FLOAT_TYPES or module.gamma.shape[1:] != (1, 1, 1):
         return None
-    is_unbiased = not isinstance(module.bias, Tensor) and module.bias == 0
+    is_unbiased = not isinstance(module.bias, Tensor) and module.bias in (0, None)
     is_scaled = not isinstance(module.scale, Tensor) and module.scale == module.gamma.shape[0] ** 0.5
     return PixelNorm(module) if module.channel_first and is_unbiased and is_scaled else None
 

@@ -158,7 +158,7 @@ def convolve_pointwise(conv: Conv, x: Tensor) -> Tensor:
 
 
 def _normalize(norm: PixelNorm, x: Tensor, activation: str | None) -> Tensor:
-    gamma = norm.module.gamma.flatten()
+    gamma = norm.module.gamma.flatten().to(x.device)
     return norm_silu(_arranged(x), gamma if gamma.dtype == x.dtype else gamma.float(), activation=activation)
 
 

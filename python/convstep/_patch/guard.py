@@ -20,6 +20,8 @@ from .subclass import is_override
 from .tracing import runs_while_tracing
 
 LIBRARIES = ("torch.nn.", "diffusers.")
+tried_classes: set[type[Any]] = set()
+"""Those of no library that count as stock, since a trial has run them."""
 _METHODS = ("forward", "_conv_forward", "__call__", "_encode", "tiled_encode", "_decode", "tiled_decode")
 
 
@@ -30,14 +32,16 @@ def is_original(function: Any, owner: type[Any]) -> bool:
     return source == owner.__module__ and function.__qualname__.startswith(f"{owner.__qualname__}.")
 
 
+def _is_stock(function: Any, owner: type[Any]) -> bool:
+    return (owner.__module__.startswith(LIBRARIES) or owner in tried_classes) and is_original(function, owner)
+
+
 @runs_while_tracing
 def _has_stock_methods(kind: type[Any]) -> bool:
     for base in kind.__mro__[: kind.__mro__.index(nn.Module)]:
         for name in base.__dict__.keys() & _METHODS:
             method = base.__dict__[name]
-            if not (
-                is_override(method) or (base.__module__.startswith(LIBRARIES) and is_original(method, base))
-            ):
+            if not (is_override(method) or _is_stock(method, base)):
                 return False
     return True
 
@@ -45,7 +49,7 @@ def _has_stock_methods(kind: type[Any]) -> bool:
 @runs_while_tracing
 def _class_keeps(kind: type[Any], name: str) -> bool:
     owner = next(base for base in kind.__mro__ if name in base.__dict__)
-    return owner.__module__.startswith(LIBRARIES) and is_original(getattr(owner, name), owner)
+    return _is_stock(getattr(owner, name), owner)
 
 
 def keeps(module: nn.Module, name: str) -> bool:

@@ -17,17 +17,17 @@ from .common import BLOCK, DECODER, DOWNSAMPLING, ENCODER, SHORTCUT
 _KERNEL_BY_PADDING = {(1, 1, 1, 1, 2, 0): (3, 3, 3), (0, 0, 0, 0, 0, 0): (1, 1, 1)}
 
 
-def _conv(module: Any) -> Conv | None:
+def conv(module: Any) -> Conv | None:
     kernel = _KERNEL_BY_PADDING.get(tuple(module._padding))
     return None if kernel is None else describe.conv(module, kernel)
 
 
-def _conv_forward(conv: Conv, x: Tensor, cache_x: Tensor | None = None) -> Any:
-    if not any(conv.module._padding):
-        return executor.convolve_pointwise(conv, x)
+def conv_forward(layer: Conv, x: Tensor, cache_x: Tensor | None = None) -> Any:
+    if not any(layer.module._padding):
+        return executor.convolve_pointwise(layer, x)
     if cache_x is not None and cache_x.shape[2] > 2:
         return NotImplemented  # a step takes at most two frames of cache
-    return executor.convolve(conv, x, cache_x)[0]
+    return executor.convolve(layer, x, cache_x)[0]
 
 
 def _frame_conv(module: Any) -> Conv | None:
@@ -82,7 +82,7 @@ def _duplicate_forward(shortcut: Resampler, x: Tensor, first_chunk: bool = False
     return NotImplemented
 
 
-def _step(feat_cache: list[Any] | None, feat_idx: list[int]) -> executor.Step:
+def cached_step(feat_cache: list[Any] | None, feat_idx: list[int]) -> executor.Step:
     if feat_cache is None:
         return executor.uncached
 
@@ -109,7 +109,7 @@ def _block_forward(
 ) -> Any:
     if feat_cache is not None and feat_idx is None:
         return NotImplemented  # stock would count in its default argument
-    return executor.run_block(block, x, _step(feat_cache, feat_idx or [0]))
+    return executor.run_block(block, x, cached_step(feat_cache, feat_idx or [0]))
 
 
 def _encoder(module: Any) -> Coder | None:
@@ -139,23 +139,26 @@ def _decoder_forward(
             x = block(x, feat_cache=feat_cache, feat_idx=index, **position)
         return x
 
-    return executor.run_decoder(decoder, x, body, _step(feat_cache, index))
+    return executor.run_decoder(decoder, x, body, cached_step(feat_cache, index))
 
 
+CONV = Rule("a causal 3x3x3 convolution with its padding and cache, or a 1x1x1 one", conv, conv_forward)
 NORM = Rule("a per-pixel norm", describe.pixel_norm, _norm_forward)
+UPSAMPLE = Rule("a 2x nearest upsampling", _upsample, _upsample_forward, rank=4)
+FRAME_CONV = Rule("a 3x3 convolution, padded with zeros", _frame_conv, _frame_conv_forward, rank=4)
+RESAMPLING_RULES = {
+    "Conv2d": FRAME_CONV,
+    "Sequential": Rule(DOWNSAMPLING, _downsample, _downsample_forward, rank=4, needs_coder=True),
+    "AvgDown3D": Rule(SHORTCUT, Resampler, _average_forward, needs_coder=True),
+    "DupUp3D": Rule(SHORTCUT, Resampler, _duplicate_forward, needs_coder=True),
+}
 
 
 def rules(prefix: str) -> dict[str, Rule]:
-    return {
-        f"{prefix}CausalConv3d": Rule(
-            "a causal 3x3x3 convolution with its padding and cache, or a 1x1x1 one", _conv, _conv_forward
-        ),
+    return RESAMPLING_RULES | {
+        f"{prefix}CausalConv3d": CONV,
         f"{prefix}RMS_norm": NORM,
-        f"{prefix}Upsample": Rule("a 2x nearest upsampling", _upsample, _upsample_forward, rank=4),
-        "Conv2d": Rule("a 3x3 convolution, padded with zeros", _frame_conv, _frame_conv_forward, rank=4),
-        "Sequential": Rule(DOWNSAMPLING, _downsample, _downsample_forward, rank=4, needs_coder=True),
-        "AvgDown3D": Rule(SHORTCUT, Resampler, _average_forward, needs_coder=True),
-        "DupUp3D": Rule(SHORTCUT, Resampler, _duplicate_forward, needs_coder=True),
+        f"{prefix}Upsample": UPSAMPLE,
         f"{prefix}ResidualBlock": Rule(BLOCK, _block, _block_forward),
         f"{prefix}Encoder3d": Rule(ENCODER, _encoder, None),
         f"{prefix}Decoder3d": Rule(DECODER, _decoder, _decoder_forward),
