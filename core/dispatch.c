@@ -6,8 +6,10 @@
 
 #include "check.h"
 
-static const char *const operation_names[] = {
-    [CONVSTEP_CONV3D] = "conv3d", [CONVSTEP_CONV1D] = "conv1d", [CONVSTEP_NORM_SILU] = "norm_silu"};
+static const char *const operation_names[] = {[CONVSTEP_CONV3D] = "conv3d",
+                                              [CONVSTEP_CONV1D] = "conv1d",
+                                              [CONVSTEP_NORM_SILU] = "norm_silu",
+                                              [CONVSTEP_GROUP_NORM_SILU] = "group_norm_silu"};
 
 static const char *why_unavailable(const convstep_context *context, const cs_kernel *kernel) {
   return kernel->unavailable ? kernel->unavailable(context, kernel) : NULL;

@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-#include "common.h"
+#include "norm_problem.h"
 
 static inline float cs_float_from_bits(uint32_t bits) {
   float value;
@@ -59,6 +59,20 @@ static inline void cs_store(void *data, convstep_dtype dtype, int64_t index, flo
     ((float *)data)[index] = value;
   else
     ((uint16_t *)data)[index] = dtype == CONVSTEP_BF16 ? cs_round_bf16(value) : cs_round_f16(value);
+}
+
+static inline float cs_load_parameter(const cs_parameter *from, float absent, int64_t batch,
+                                      int64_t channel) {
+  return from->data ? cs_load(from->data, from->dtype, batch * from->batch + channel * from->channel)
+                    : absent;
+}
+
+static inline float cs_gamma_of(const cs_norm *p, int64_t batch, int64_t channel) {
+  return cs_load_parameter(&p->gamma, CS_NO_GAMMA, batch, channel);
+}
+
+static inline float cs_beta_of(const cs_norm *p, int64_t batch, int64_t channel) {
+  return cs_load_parameter(&p->beta, CS_NO_BETA, batch, channel);
 }
 
 /* Between equal types this copies bits, so that denormals and NaN payloads survive. */

@@ -8,6 +8,7 @@
 
 #include "conv1d_problem.h"
 #include "conv3d_problem.h"
+#include "norm_problem.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -15,16 +16,6 @@ extern "C" {
 
 /* Core aligns workspaces and packing buffers to this, and adds the slack to the sizes it reports. */
 enum { CS_ALIGNMENT = 256 };
-
-typedef struct cs_norm {
-  cs_coord size;
-  int64_t channels;
-  convstep_dtype dtype, y_dtype, gamma_dtype;
-  cs_volume x, y;
-  const void *gamma;
-  int64_t gamma_stride;
-  bool silu;
-} cs_norm;
 
 /* No problem that reaches a kernel is empty. */
 typedef struct cs_problem {
@@ -35,6 +26,7 @@ typedef struct cs_problem {
     cs_conv3d conv3d;
     cs_conv1d conv1d;
     cs_norm norm;
+    cs_group_norm group_norm;
   };
 } cs_problem;
 

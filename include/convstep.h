@@ -54,7 +54,7 @@ CONVSTEP_API const char *convstep_version(void);
 #define CONVSTEP_MAX_RANK 5
 #define CONVSTEP_MAX_SIZE (INT64_C(1) << 30)     /* of one dimension */
 #define CONVSTEP_MAX_ELEMENTS (INT64_C(1) << 40) /* of one tensor, and from its first address to its last */
-#define CONVSTEP_MAX_CHANNELS 65536              /* of conv3d and norm_silu */
+#define CONVSTEP_MAX_CHANNELS 65536              /* of conv3d and the norms */
 
 typedef enum convstep_dtype {
   CONVSTEP_BF16 = 1,
@@ -142,7 +142,8 @@ CONVSTEP_API convstep_status convstep_context_describe(const convstep_context *c
 typedef enum convstep_operation {
   CONVSTEP_CONV3D = 0,
   CONVSTEP_CONV1D = 1,
-  CONVSTEP_NORM_SILU = 2
+  CONVSTEP_NORM_SILU = 2,
+  CONVSTEP_GROUP_NORM_SILU = 3
 } convstep_operation;
 
 /* The strings live as long as the library. */
@@ -324,19 +325,23 @@ CONVSTEP_API convstep_status convstep_conv1d_plan(const convstep_context *contex
 CONVSTEP_API convstep_status convstep_conv1d_step(const convstep_context *context,
                                                   const convstep_conv1d_args *args);
 
-/* ---- Per-pixel norm and SiLU, which precede each convolution in Wan's decoders -------------------
+/* ---- Per-pixel norm and SiLU ------------------------------------------------------------------
  *
- *   y[b,c,t,h,w] = activation(x[b,c,t,h,w] / max(|x[b,:,t,h,w]|, 1e-12) * sqrt(C) * gamma[c])
+ *   y[b,c,t,h,w] = activation(x[b,c,t,h,w] * r * gamma[b,c] + beta[b,c])
  *
- * with |.| the Euclidean norm, in fp32. No workspace is needed. */
+ * With s the sum of the squares of x[b,:,t,h,w], r is sqrt(C) / max(sqrt(s), 1e-12), as in Wan. With an
+ * epsilon it is 1 / sqrt(s / C + epsilon), as in LTX. All is fp32, and no workspace is needed. */
 
 typedef struct convstep_norm_silu_args {
   size_t struct_size;
-  convstep_tensor x;     /* (B, C, T, H, W), bf16 or fp16 */
-  convstep_tensor gamma; /* (C), x's type or fp32 */
+  convstep_tensor x;     /* (B, C, T, H, W), bf16, fp16 or fp32 */
+  convstep_tensor gamma; /* (C) or (B, C), x's type or fp32; optional */
   convstep_tensor y;     /* like x, and may be the very same view; the reference can also write fp32 */
   void *stream;
   convstep_activation activation;
+  convstep_tensor beta; /* as gamma */
+  bool has_epsilon;
+  float epsilon;
 } convstep_norm_silu_args;
 
 CONVSTEP_API convstep_status convstep_norm_silu_plan(const convstep_context *context,
@@ -345,6 +350,41 @@ CONVSTEP_API convstep_status convstep_norm_silu_plan(const convstep_context *con
 
 CONVSTEP_API convstep_status convstep_norm_silu(const convstep_context *context,
                                                 const convstep_norm_silu_args *args);
+
+/* ---- GroupNorm and SiLU -----------------------------------------------------------------------
+ *
+ *   y = activation(((x - mean) / sqrt(variance + epsilon) * gamma + beta) * scale + shift)
+ *
+ * The mean and the biased variance are those of one sample's group of C / groups neighbouring channels, over
+ * all its pixels. They stay accurate where the mean is far from zero. y is rounded once, and the same call
+ * gives the same bits, on the CPU with any number of threads. */
+
+typedef struct convstep_group_norm_silu_args {
+  size_t struct_size;
+  convstep_tensor x;     /* (B, C, T, H, W), bf16, fp16 or fp32 */
+  convstep_tensor gamma; /* (C) or (B, C), x's type or fp32; optional */
+  convstep_tensor beta;  /* as gamma */
+  /* (B, C, T or 1, h, w) in x's type, with H a multiple of h and W of w; optional. It is read as if upsampled
+   * by nearest neighbour, and is quickest in x's layout. */
+  convstep_tensor scale;
+  convstep_tensor shift; /* shaped like scale, and given if that is */
+  convstep_tensor y;     /* like x, and may be the very same view; the reference can also write fp32 */
+  int64_t groups;        /* a divisor of C */
+  float epsilon;  /* 0 is taken as it is, and makes NaNs of a constant group; PyTorch's default is 1e-5 */
+  bool per_frame; /* each frame has statistics of its own */
+  convstep_activation activation;
+  void *stream;
+  void *workspace; /* as for conv3d */
+  size_t workspace_bytes;
+} convstep_group_norm_silu_args;
+
+/* As convstep_conv3d_plan(). */
+CONVSTEP_API convstep_status convstep_group_norm_silu_plan(const convstep_context *context,
+                                                           const convstep_group_norm_silu_args *args,
+                                                           convstep_plan *plan);
+
+CONVSTEP_API convstep_status convstep_group_norm_silu(const convstep_context *context,
+                                                      const convstep_group_norm_silu_args *args);
 
 #ifdef __cplusplus
 }

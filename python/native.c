@@ -200,8 +200,11 @@ static PyObject *norm_silu(PyObject *module, PyObject *const *arguments, Py_ssiz
   a.stream = take_stream(&r);
   a.x = take_operand(&r, "x");
   a.gamma = take_operand(&r, "gamma");
+  a.beta = take_operand(&r, "beta");
   a.y = take_new_output(&r, "y");
   a.activation = take_activation(&r);
+  a.has_epsilon = take_integer(&r);
+  a.epsilon = (float)take_real(&r);
   if (r.failed)
     return NULL;
   if (r.rehearses)
@@ -209,6 +212,40 @@ static PyObject *norm_silu(PyObject *module, PyObject *const *arguments, Py_ssiz
   PyThreadState *state = leave_python(&r);
   const convstep_status status = convstep_norm_silu(context, &a);
   return_to_python(state);
+  return finish(status);
+}
+
+static PyObject *group_norm_silu(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+  reader r = {arguments, arguments + count};
+  const convstep_context *context = take_context(&r);
+  convstep_group_norm_silu_args a = {.struct_size = sizeof a};
+  a.stream = take_stream(&r);
+  a.x = take_operand(&r, "x");
+  a.gamma = take_operand(&r, "gamma");
+  a.beta = take_operand(&r, "beta");
+  a.scale = take_operand(&r, "scale");
+  a.shift = take_operand(&r, "shift");
+  a.y = take_new_output(&r, "y");
+  a.groups = take_integer(&r);
+  a.epsilon = (float)take_real(&r);
+  a.per_frame = take_integer(&r);
+  a.activation = take_activation(&r);
+  if (r.failed)
+    return NULL;
+
+  convstep_plan plan = {.struct_size = sizeof plan};
+  convstep_status status = convstep_group_norm_silu_plan(context, &a, &plan);
+  if (r.rehearses || status != CONVSTEP_OK)
+    return finish(status);
+  a.workspace_bytes = plan.workspace_bytes;
+  PyObject *workspace =
+      a.workspace_bytes ? allocate(&r, a.workspace_bytes, &a.workspace) : Py_NewRef(Py_None);
+  if (!workspace)
+    return NULL;
+  PyThreadState *state = leave_python(&r);
+  status = convstep_group_norm_silu(context, &a);
+  return_to_python(state);
+  Py_DECREF(workspace);
   return finish(status);
 }
 
@@ -226,6 +263,7 @@ PyMODINIT_FUNC PyInit__native(void) {
                                   FAST(conv1d_update),
                                   FAST(vllm_conv1d_update),
                                   FAST(norm_silu),
+                                  FAST(group_norm_silu),
                                   FAST(need_dispatcher),
                                   FAST(check_tensor),
                                   FAST(open_oracle),

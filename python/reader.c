@@ -40,6 +40,13 @@ int64_t take_integer(reader *r) {
   return value;
 }
 
+double take_real(reader *r) {
+  PyObject *object = take(r);
+  const double value = object ? PyFloat_AsDouble(object) : 0;
+  r->failed = r->failed || (value == -1 && PyErr_Occurred());
+  return value;
+}
+
 void *take_stream(reader *r) {
   PyObject *object = take(r);
   void *stream = object ? PyLong_AsVoidPtr(object) : NULL;
@@ -63,7 +70,8 @@ PyObject *raise_status(convstep_status status) {
 /* A rehearsal needs a context to plan with, and must not open a device. These kernels accept everything. */
 static const cs_kernel *const idle_kernels[] = {&(const cs_kernel){"idle", CONVSTEP_CONV3D},
                                                 &(const cs_kernel){"idle", CONVSTEP_CONV1D},
-                                                &(const cs_kernel){"idle", CONVSTEP_NORM_SILU}, NULL};
+                                                &(const cs_kernel){"idle", CONVSTEP_NORM_SILU},
+                                                &(const cs_kernel){"idle", CONVSTEP_GROUP_NORM_SILU}, NULL};
 static const cs_backend idle_backend = {CONVSTEP_BACKEND_CPU, "idle", idle_kernels};
 static const convstep_context idle = {.backend = &idle_backend, .forced_variant = -1};
 

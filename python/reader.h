@@ -22,6 +22,7 @@ bool find_torch(void);
 
 PyObject *take(reader *r);
 int64_t take_integer(reader *r);
+double take_real(reader *r);
 void *take_stream(reader *r);
 const convstep_context *take_context(reader *r);
 

@@ -40,6 +40,11 @@ static convstep_status norm_silu(const convstep_context *context, const cs_kerne
   return cs_reference_norm(context, &problem->norm, activation_slack);
 }
 
+static convstep_status group_norm_silu(const convstep_context *context, const cs_kernel *kernel,
+                                       const cs_problem *problem, const cs_plan *plan) {
+  return cs_reference_group_norm(context, &problem->group_norm, activation_slack);
+}
+
 /* ---- conv3d ---- */
 
 /* The terms of one tap and one pixel for a block's channels: weight[o, i, tap] * pixel[i], over i. */
@@ -250,7 +255,8 @@ static convstep_status conv3d(const convstep_context *context, const cs_kernel *
 static const cs_kernel *const kernels[] = {
     &(const cs_kernel){.name = "slack", .operation = CONVSTEP_CONV3D, .run = conv3d},
     &(const cs_kernel){.name = "slack", .operation = CONVSTEP_CONV1D, .run = conv1d},
-    &(const cs_kernel){.name = "slack", .operation = CONVSTEP_NORM_SILU, .run = norm_silu}, NULL};
+    &(const cs_kernel){.name = "slack", .operation = CONVSTEP_NORM_SILU, .run = norm_silu},
+    &(const cs_kernel){.name = "slack", .operation = CONVSTEP_GROUP_NORM_SILU, .run = group_norm_silu}, NULL};
 
 const cs_backend cs_slack_backend = {
     .id = CONVSTEP_BACKEND_REFERENCE, .name = "reference", .kernels = kernels};

@@ -1,5 +1,5 @@
-set(cpu_sources backend.c conv1d.c conv3d_pack.c conv3d_plan.c conv3d_prefetch.c conv3d_tile.c isa.c norm_silu.c
-  team.c topology.c)
+set(cpu_sources backend.c conv1d.c conv3d_pack.c conv3d_plan.c conv3d_prefetch.c conv3d_tile.c group_norm.c
+  isa.c norm_silu.c team.c topology.c)
 list(TRANSFORM cpu_sources PREPEND backends/cpu/)
 convstep_part(convstep_cpu ${cpu_sources})
 target_link_libraries(convstep_cpu PRIVATE OpenMP::OpenMP_C)
@@ -16,7 +16,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND vector_widths avx2 avx512)
 endif()
 
-set(simd_sources conv1d.c microkernel_fma.c move.c norm_silu.c winograd.c)
+set(simd_sources conv1d.c group_norm.c microkernel_fma.c move.c norm_silu.c winograd.c)
 list(TRANSFORM simd_sources PREPEND backends/cpu/simd/)
 foreach(isa IN LISTS vector_widths)
   convstep_part(convstep_${isa} ${simd_sources})

@@ -26,7 +26,8 @@ static convstep_status open_processor(convstep_context *context) {
   ROW(name, CONVSTEP_CONV3D, conv3d, (&(cs_packing){cs_cpu_packed_bytes, cs_cpu_pack}), __VA_ARGS__)
 #define EVERY_OPERATION(name, ...)                                                                           \
   CONV3D(name, __VA_ARGS__), ROW(name, CONVSTEP_CONV1D, conv1d, NULL, __VA_ARGS__),                          \
-      ROW(name, CONVSTEP_NORM_SILU, norm_silu, NULL, __VA_ARGS__)
+      ROW(name, CONVSTEP_NORM_SILU, norm_silu, NULL, __VA_ARGS__),                                           \
+      ROW(name, CONVSTEP_GROUP_NORM_SILU, group_norm_silu, NULL, __VA_ARGS__)
 
 static const cs_kernel *const kernels[] = {
 #ifdef __x86_64__

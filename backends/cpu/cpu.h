@@ -88,6 +88,7 @@ typedef struct cs_simd {
   void (*conv1d)(const cs_conv1d *p, int64_t first_row, int64_t rows, int64_t first_channel, int channels,
                  bool bypasses_caches);
   void (*norm_silu)(const cs_norm *p, cs_coord first, int pixels);
+  cs_task *measure_groups, *normalize_groups; /* of a cs_group_norm_job */
 } cs_simd;
 
 enum { CS_CONV1D_SPAN = 2048, CS_NORM_SPAN = 16 }; /* the most channels and pixels of one call above */
@@ -115,6 +116,7 @@ static inline const cs_simd *cs_simd_of(const cs_kernel *kernel) {
 CS_DECLARE_DRIVER(conv3d);
 CS_DECLARE_DRIVER(conv1d);
 CS_DECLARE_DRIVER(norm_silu);
+CS_DECLARE_DRIVER(group_norm_silu);
 
 size_t cs_cpu_packed_bytes(const cs_kernel *kernel, const cs_weight *weight);
 convstep_status cs_cpu_pack(const convstep_context *context, const cs_kernel *kernel, const cs_weight *weight,

@@ -1,25 +1,66 @@
 // The per-pixel norm and SiLU.
-#include "element.cuh"
 #include "launch.cuh"
 #include "norm_silu.h"
+#include "norms.cuh"
 
 namespace convstep {
 namespace {
 
-CS_DEVICE float scale_for(float squares, int64_t channels) {
-  return sqrtf(static_cast<float>(channels)) * rsqrtf(squares < 1e-24F ? 1e-24F : squares);
+CS_DEVICE float scale_for(const cs_norm_params &p, float squares) {
+  const float channels = static_cast<float>(p.norm.channels);
+  return sqrtf(channels) * rsqrtf(p.norm.has_epsilon ? fmaf(channels, p.norm.epsilon, squares)
+                                  : squares < 1e-24F ? 1e-24F
+                                                     : squares);
 }
 
-CS_DEVICE float activate(const cs_norm &norm, float value) { return norm.silu ? silu(value) : value; }
+// Within each pair, the second element comes first. That order is part of the released bits.
+template <class Type> CS_DEVICE float add_squares(float squares, const Vec128 &vec) {
+  CS_UNROLL
+  for (int j = 0; j < kElements<Type>; j++)
+    squares = fmaf(element_of<Type>(vec, j ^ 1), element_of<Type>(vec, j ^ 1), squares);
+  return squares;
+}
 
-// Channels-last, in one pass: a pixel stays in its lanes' registers between the sum and the scaling.
 template <class Type>
-__global__ __launch_bounds__(CS_NORM_THREADS) void norm_by_lanes(const __grid_constant__ cs_norm_params p) {
+CS_DEVICE void load_parameters(float (&values)[kElements<Type>], const cs_parameter &from, float absent,
+                               int64_t batch, int vec) {
+  const int64_t first = batch * from.batch + vec * kElements<Type>;
+  if (!from.data) {
+    CS_UNROLL
+    for (float &value : values)
+      value = absent;
+  } else if (from.dtype == Type::kDtype) {
+    load_floats<Type>(values, from.data, first);
+  } else {
+    load_floats<F32>(values, from.data, first);
+  }
+}
+
+template <class Type>
+CS_DEVICE Vec128 normalize(const cs_norm &n, const Vec128 &x, float scale, int64_t batch, int vec) {
+  float gamma[kElements<Type>], values[kElements<Type>];
+  load_parameters<Type>(gamma, n.gamma, CS_NO_GAMMA, batch, vec);
+  load_parameters<Type>(values, n.beta, CS_NO_BETA, batch, vec);
+  CS_UNROLL
+  for (int j = 0; j < kElements<Type>; j++)
+    values[j] = fmaf(element_of<Type>(x, j) * scale, gamma[j], values[j]);
+  activate(values, n.silu);
+  return round_vector<Type>(values);
+}
+
+// Channels-last, in one pass: a pixel stays in its lanes' registers between the sum and the scaling. What
+// does not fit there, past 2 KB, is read again from the cache.
+template <class Type>
+__global__ __launch_bounds__(CS_NORM_THREADS,
+                             5) void norm_by_lanes(const __grid_constant__ cs_norm_params p) {
+  using Bits = typename Type::Bits;
+  const cs_norm &n = p.norm;
   const int64_t pixel = int64_t{blockIdx.x} * (CS_NORM_THREADS / p.lanes) + threadIdx.x / p.lanes;
-  const int member = threadIdx.x % p.lanes, vecs = pixel < p.pixels ? p.norm.channels / 8 : 0;
-  const Vec128 *x =
-      reinterpret_cast<const Vec128 *>(static_cast<const uint16_t *>(p.norm.x.data) + pixel * p.x_step);
-  Vec128 *y = reinterpret_cast<Vec128 *>(static_cast<uint16_t *>(p.norm.y.data) + pixel * p.y_step);
+  const int member = threadIdx.x % p.lanes, vecs = pixel < p.pixels ? n.channels / kElements<Type> : 0;
+  const int64_t batch =
+      n.gamma.batch || n.beta.batch ? pixel / (n.size.frame * n.size.row * n.size.column) : 0;
+  const Vec128 *x = reinterpret_cast<const Vec128 *>(static_cast<const Bits *>(n.x.data) + pixel * p.x_step);
+  Vec128 *y = reinterpret_cast<Vec128 *>(static_cast<Bits *>(n.y.data) + pixel * p.y_step);
   wait_for_earlier_kernels();
 
   Vec128 held[CS_NORM_VECS] = {};
@@ -29,52 +70,66 @@ __global__ __launch_bounds__(CS_NORM_THREADS) void norm_by_lanes(const __grid_co
       held[i] = x[i * p.lanes + member];
   float squares = 0;
   CS_UNROLL
-  for (int i = 0; i < CS_NORM_VECS * 4; i++) {
-    const float low = Type::widen(held[i / 4].word[i % 4]), high = Type::widen_high(held[i / 4].word[i % 4]);
-    squares = fmaf(low, low, fmaf(high, high, squares));
-  }
+  for (int i = 0; i < CS_NORM_VECS; i++)
+    squares = add_squares<Type>(squares, held[i]);
+#pragma unroll 2
+  for (int vec = CS_NORM_VECS * kWarp + member; vec < vecs; vec += kWarp)
+    squares = add_squares<Type>(squares, Vec128{x[vec]});
   for (int distance = p.lanes / 2; distance > 0; distance /= 2)
     squares += __shfl_xor_sync(kAllLanes, squares, distance);
 
-  const float scale = scale_for(squares, p.norm.channels);
+  const float scale = scale_for(p, squares);
   CS_UNROLL
-  for (int i = 0; i < CS_NORM_VECS; i++) {
-    const int vec = i * p.lanes + member;
-    if (vec >= vecs)
-      break;
-    const Vec128 gamma = static_cast<const Vec128 *>(p.norm.gamma)[vec];
-    CS_UNROLL
-    for (int j = 0; j < 4; j++) {
-      const uint32_t word = held[i].word[j], gains = gamma.word[j];
-      held[i].word[j] =
-          Type::round_two(activate(p.norm, Type::widen(word) * scale * Type::widen(gains)),
-                          activate(p.norm, Type::widen_high(word) * scale * Type::widen_high(gains)));
-    }
-    y[vec] = held[i];
-  }
+  for (int i = 0; i < CS_NORM_VECS; i++)
+    if (const int vec = i * p.lanes + member; vec < vecs)
+      y[vec] = normalize<Type>(n, held[i], scale, batch, vec);
+#pragma unroll 1
+  for (int vec = CS_NORM_VECS * kWarp + member; vec < vecs; vec += kWarp)
+    y[vec] = normalize<Type>(n, Vec128{x[vec]}, scale, batch, vec);
 }
 
 // Any strides: a thread reads its pixel twice. Lanes lie along W, so planar tensors coalesce.
 template <class Type>
 __global__ __launch_bounds__(CS_NORM_THREADS) void norm_by_thread(const __grid_constant__ cs_norm_params p) {
+  using Bits = typename Type::Bits;
   const cs_norm &n = p.norm;
   const int64_t pixel = int64_t{blockIdx.x} * CS_NORM_THREADS + threadIdx.x;
   wait_for_earlier_kernels();
   if (pixel >= p.pixels)
     return;
   const cs_coord at = cs_position_of(pixel, n.size);
-  const uint16_t *x = cs_at(&n.x, at.batch, 0, at.frame, at.row, at.column);
-  uint16_t *y = cs_at(&n.y, at.batch, 0, at.frame, at.row, at.column);
+  const Bits *x = static_cast<const Bits *>(n.x.data) + cs_offset_at(&n.x, at, 0);
+  Bits *y = static_cast<Bits *>(n.y.data) + cs_offset_at(&n.y, at, 0);
   const int channels = static_cast<int>(n.channels);
   float squares = 0;
 #pragma unroll 8
   for (int c = 0; c < channels; c++)
     squares = fmaf(Type::widen(x[c * n.x.channel]), Type::widen(x[c * n.x.channel]), squares);
-  const float scale = scale_for(squares, channels);
-  for (int c = 0; c < channels; c++) {
-    const float gain = load_parameter<Type>(n.gamma, n.gamma_dtype, c * n.gamma_stride);
-    y[c * n.y.channel] = Type::round(activate(n, Type::widen(x[c * n.x.channel]) * scale * gain));
+  const float scale = scale_for(p, squares);
+  // Several channels at once, because y may be x: the compiler cannot move a load past a store.
+  constexpr int kAtOnce = 4;
+#pragma unroll 1
+  for (int first = 0; first < channels; first += kAtOnce) {
+    float values[kAtOnce];
+    CS_UNROLL
+    for (int i = 0; i < kAtOnce; i++) {
+      const int c = min(first + i, channels - 1);
+      values[i] =
+          fmaf(Type::widen(x[c * n.x.channel]) * scale, parameter_at<Type>(n.gamma, CS_NO_GAMMA, at.batch, c),
+               parameter_at<Type>(n.beta, CS_NO_BETA, at.batch, c));
+    }
+    activate(values, n.silu);
+    CS_UNROLL
+    for (int i = 0; i < kAtOnce; i++)
+      if (first + i < channels)
+        y[(first + i) * n.y.channel] = Type::round(values[i]);
   }
+}
+
+template <class Type> cudaError_t launch_norm(const cs_norm_params &p, cs_queue queue) {
+  const int64_t blocks = cs_ceil_div(p.pixels * cs_max(p.lanes, 1), CS_NORM_THREADS);
+  return launch(p.lanes ? norm_by_lanes<Type> : norm_by_thread<Type>, p,
+                {static_cast<unsigned>(blocks), CS_NORM_THREADS}, queue);
 }
 
 } // namespace
@@ -82,9 +137,8 @@ __global__ __launch_bounds__(CS_NORM_THREADS) void norm_by_thread(const __grid_c
 
 cudaError_t cs_launch_norm_silu(const cs_norm_params *p, cs_queue queue) {
   using namespace convstep;
-  const bool bf16 = p->norm.dtype == CONVSTEP_BF16;
-  const auto by_lanes = bf16 ? norm_by_lanes<Bf16> : norm_by_lanes<F16>;
-  const auto by_thread = bf16 ? norm_by_thread<Bf16> : norm_by_thread<F16>;
-  const int64_t blocks = cs_ceil_div(p->pixels * cs_max(p->lanes, 1), CS_NORM_THREADS);
-  return launch(p->lanes ? by_lanes : by_thread, *p, {static_cast<unsigned>(blocks), CS_NORM_THREADS}, queue);
+  const convstep_dtype dtype = p->norm.dtype;
+  return (dtype == CONVSTEP_BF16  ? launch_norm<Bf16>
+          : dtype == CONVSTEP_F16 ? launch_norm<F16>
+                                  : launch_norm<F32>)(*p, queue);
 }

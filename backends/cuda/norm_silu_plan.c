@@ -1,16 +1,17 @@
 /* The CUDA norm_silu kernel's row. */
 #include <limits.h>
 
-#include "conv3d.h"
 #include "norm_silu.h"
+#include "norms.h"
 
 /* The distance from each pixel to the next in an aligned channels-last volume; 0 if they are not evenly
  * spaced. */
-static int64_t pixel_step(const cs_volume *v, int64_t channels, cs_coord size) {
+static int64_t pixel_step(const cs_volume *v, const cs_norm *p) {
+  const cs_coord size = p->size;
   const int64_t sizes[] = {size.column, size.row, size.frame, size.batch};
   const int64_t strides[] = {v->column, v->row, v->frame, v->batch};
   int64_t step = 0, pixels = 1;
-  if (cs_whole_layout_of(v, channels, size) != CS_CHANNELS_LAST)
+  if (!cs_has_channel_vectors(v, p))
     return 0;
   for (int i = 0; i < CS_COUNT(sizes); pixels *= sizes[i++]) {
     step = step ? step : strides[i];
@@ -20,13 +21,25 @@ static int64_t pixel_step(const cs_volume *v, int64_t channels, cs_coord size) {
   return step;
 }
 
+static bool has_vectors(const cs_parameter *parameter) {
+  return !parameter->data || (parameter->channel == 1 && cs_is_aligned(parameter->data, 16) &&
+                              parameter->batch % cs_vector_elements(parameter->dtype) == 0);
+}
+
+/* The two kernels sum in different orders. Release 0.1.0 gave these calls to the slower, and their bits stay.
+ */
+static bool keeps_two_passes(const cs_norm *p) {
+  const bool released =
+      p->dtype != CONVSTEP_F32 && p->gamma.data && !p->gamma.batch && !p->beta.data && !p->has_epsilon;
+  return released && (p->gamma.dtype == CONVSTEP_F32 || p->channels > 1024);
+}
+
 static cs_norm_params choose(const cs_norm *p) {
-  cs_norm_params k = {*p, cs_count_pixels(p->size), 0, pixel_step(&p->x, p->channels, p->size),
-                      pixel_step(&p->y, p->channels, p->size)};
-  const bool wide_gamma = p->gamma_dtype == p->dtype && p->gamma_stride == 1 && cs_is_aligned(p->gamma, 16);
-  for (int lanes = 32; k.x_step && k.y_step && wide_gamma && lanes > 0; lanes /= 2)
-    if (p->channels <= (int64_t)lanes * CS_NORM_VECS * 8)
-      k.lanes = lanes;
+  cs_norm_params k = {*p, cs_count_pixels(p->size), 0, pixel_step(&p->x, p), pixel_step(&p->y, p)};
+  if (!k.x_step || !k.y_step || !has_vectors(&p->gamma) || !has_vectors(&p->beta) || keeps_two_passes(p))
+    return k;
+  for (k.lanes = 1; k.lanes < 32 && k.lanes * CS_NORM_VECS * cs_vector_elements(p->dtype) < p->channels;)
+    k.lanes *= 2;
   return k;
 }
 

@@ -155,8 +155,6 @@ static convstep_status conv3d(const convstep_context *context, const cs_kernel *
 
 /* ---- conv1d ---- */
 
-enum { CYCLES_PER_ACTIVATION = 50 };
-
 static float activate(float sum, float size, int terms, bool silu) {
   return silu ? sum / (1 + expf(-sum)) : sum;
 }
@@ -228,7 +226,7 @@ convstep_status cs_reference_conv1d(const convstep_context *context, const cs_co
   const double tokens = (double)p->tokens * (p->token_offsets.data ? 1 : (double)p->rows);
   return cs_run_loop(context, (cs_loop){decode_channels, &(finishing_job){p, finish},
                                         cs_ceil_div(p->channels, CHANNELS_PER_TASK),
-                                        tokens * CHANNELS_PER_TASK * CYCLES_PER_ACTIVATION, 0, 1});
+                                        tokens * CHANNELS_PER_TASK * CS_CYCLES_PER_ACTIVATION, 0, 1});
 }
 
 static convstep_status conv1d(const convstep_context *context, const cs_kernel *kernel,
@@ -236,32 +234,16 @@ static convstep_status conv1d(const convstep_context *context, const cs_kernel *
   return cs_reference_conv1d(context, &problem->conv1d, activate);
 }
 
-/* ---- norm_silu ---- */
-
-static void norm_pixel(const void *argument, int64_t pixel, int worker) {
-  const finishing_job *job = argument;
-  const cs_norm *p = job->problem;
-  const cs_coord at = cs_position_of(pixel, p->size);
-  const uint16_t *x = cs_at(&p->x, at.batch, 0, at.frame, at.row, at.column);
-  float squares = 0;
-  for (int64_t c = 0; c < p->channels; c++)
-    squares += cs_load(x, p->dtype, c * p->x.channel) * cs_load(x, p->dtype, c * p->x.channel);
-  const float norm = sqrtf(squares) < 1e-12F ? 1e-12F : sqrtf(squares);
-  for (int64_t c = 0; c < p->channels; c++) {
-    const float gain = sqrtf((float)p->channels) * cs_load(p->gamma, p->gamma_dtype, c * p->gamma_stride);
-    const float normed = cs_load(x, p->dtype, c * p->x.channel) / norm * gain;
-    cs_store_in_clip(&p->y, p->y_dtype, at, c, job->finish(normed, fabsf(normed), (int)p->channels, p->silu));
-  }
-}
-
-convstep_status cs_reference_norm(const convstep_context *context, const cs_norm *p, cs_finish *finish) {
-  return cs_run_loop(context, (cs_loop){norm_pixel, &(finishing_job){p, finish}, cs_count_pixels(p->size),
-                                        (double)p->channels * CYCLES_PER_ACTIVATION, 0, 1});
-}
+/* ---- The norms, which norms.c defines ---- */
 
 static convstep_status norm_silu(const convstep_context *context, const cs_kernel *kernel,
                                  const cs_problem *problem, const cs_plan *plan) {
   return cs_reference_norm(context, &problem->norm, activate);
+}
+
+static convstep_status group_norm_silu(const convstep_context *context, const cs_kernel *kernel,
+                                       const cs_problem *problem, const cs_plan *plan) {
+  return cs_reference_group_norm(context, &problem->group_norm, activate);
 }
 
 /* ---- The backend ---- */
@@ -277,7 +259,9 @@ static const cs_packing packing = {packed_bytes, pack};
 static const cs_kernel *const kernels[] = {
     &(const cs_kernel){.name = "reference", .operation = CONVSTEP_CONV3D, .run = conv3d, .packing = &packing},
     &(const cs_kernel){.name = "reference", .operation = CONVSTEP_CONV1D, .run = conv1d},
-    &(const cs_kernel){.name = "reference", .operation = CONVSTEP_NORM_SILU, .run = norm_silu}, NULL};
+    &(const cs_kernel){.name = "reference", .operation = CONVSTEP_NORM_SILU, .run = norm_silu},
+    &(const cs_kernel){.name = "reference", .operation = CONVSTEP_GROUP_NORM_SILU, .run = group_norm_silu},
+    NULL};
 
 const cs_backend cs_reference_backend = {
     .id = CONVSTEP_BACKEND_REFERENCE, .name = "reference", .kernels = kernels, .open = open_reference};

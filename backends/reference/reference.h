@@ -92,12 +92,16 @@ static inline void cs_store_in_clip(const cs_volume *y, convstep_dtype dtype, cs
   cs_store(y->data, dtype, cs_offset(y, at.batch, channel, at.frame, at.row, at.column), value);
 }
 
-/* ---- conv1d and norm_silu ---- */
+/* ---- conv1d and the norms ---- */
+
+enum { CS_CYCLES_PER_ACTIVATION = 50 };
 
 /* What these operations store in y, given the sum before the activation and the sum of its terms' sizes. */
 typedef float cs_finish(float sum, float size, int terms, bool silu);
 
 convstep_status cs_reference_conv1d(const convstep_context *context, const cs_conv1d *p, cs_finish *finish);
 convstep_status cs_reference_norm(const convstep_context *context, const cs_norm *p, cs_finish *finish);
+convstep_status cs_reference_group_norm(const convstep_context *context, const cs_group_norm *p,
+                                        cs_finish *finish);
 
 #endif

@@ -11,17 +11,18 @@ from torch import Tensor
 from . import _native, vllm
 from ._conv1d import causal_conv1d_decode_step, causal_conv1d_update
 from ._conv3d import MATH, PackedWeight, causal_conv3d_cache_step
-from ._norm import norm_silu
+from ._norm import group_norm_silu, norm_silu
 from ._runtime import CPU, CUDA, SLACK, VALUES, Forced, choose, forced, open_context
 from ._verdict import CrossCheck, Expected, KernelResult, Outputs, flaw_of
 
-CONV3D, CONV1D, NORM_SILU = range(3)
+CONV3D, CONV1D, NORM_SILU, GROUP_NORM_SILU = range(4)
 OPERATIONS: dict[Callable[..., Any], int] = {
     causal_conv3d_cache_step: CONV3D,
     causal_conv1d_decode_step: CONV1D,
     causal_conv1d_update: CONV1D,
     vllm.causal_conv1d_update: CONV1D,
     norm_silu: NORM_SILU,
+    group_norm_silu: GROUP_NORM_SILU,
 }
 RETURN_A_CARRY = (causal_conv3d_cache_step, causal_conv1d_decode_step)
 HOST = torch.device("cpu")

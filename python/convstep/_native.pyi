@@ -95,7 +95,34 @@ def vllm_conv1d_update(
 ) -> None:
     """In place. The history is a slot's first columns, and padding rows are left alone."""
 
-def norm_silu(context: Context, stream: int, x: Tensor, gamma: Tensor, y: Tensor, silu: bool, /) -> None: ...
+def norm_silu(
+    context: Context,
+    stream: int,
+    x: Tensor,
+    gamma: Tensor | None,
+    beta: Tensor | None,
+    y: Tensor,
+    silu: bool,
+    has_epsilon: bool,
+    epsilon: float,
+    /,
+) -> None: ...
+def group_norm_silu(
+    context: Context,
+    stream: int,
+    x: Tensor,
+    gamma: Tensor | None,
+    beta: Tensor | None,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    y: Tensor,
+    groups: int,
+    epsilon: float,
+    per_frame: bool,
+    silu: bool,
+    allocate: Callable[[int], Tensor],
+    /,
+) -> None: ...
 
 Index: TypeAlias = tuple[int, ...]
 Faults: TypeAlias = tuple[int, Index, Index, Index, float, float]

@@ -47,7 +47,7 @@ def rehearsal(op: Callable[..., T], **public_names: str) -> Callable[..., T]:
     def rehearse_op(*arguments: Any) -> T:
         devices = [
             (name, each.device)
-            for name, each in zip(names, arguments, strict=True)
+            for name, each in zip(names, arguments, strict=False)  # the dispatcher drops defaults
             if isinstance(each, Tensor)
         ]
         for name, device in devices:

@@ -61,6 +61,11 @@ def launch(step: Callable[..., None], x: Tensor, *others: Any) -> None:
         step(*place(x, kernel=choice.kernel), x, *others)
 
 
+def workspace_on(x: Tensor) -> Callable[[int], Tensor]:
+    """What a step calls for that many bytes of workspace."""
+    return lambda size: torch.empty(size, dtype=torch.uint8, device=x.device)
+
+
 def is_unrounded() -> bool:
     return not is_dynamo_compiling() and forced.get() in (VALUES, SLACK)
 

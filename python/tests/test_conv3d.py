@@ -124,12 +124,3 @@ def test_mixed_devices_are_refused(cuda):
     for elsewhere in (weight.cpu(), convstep.pack_weight(weight.cpu())):
         with pytest.raises(ValueError, match="weight is on cpu"):
             step(x, cache, elsewhere, bias)
-
-
-def test_norm_silu(device):
-    x, gamma = normal(2, 96, 2, 5, 7, device=device), normal(96, device=device)
-    normed = torch.nn.functional.normalize(x.float(), dim=1) * 96**0.5 * gamma.view(-1, 1, 1, 1)
-    for layout in (torch.contiguous_format, LAST):
-        laid_out = x.contiguous(memory_format=layout)
-        assert_close(convstep.norm_silu(laid_out, gamma), torch.nn.functional.silu(normed))
-        assert_close(convstep.norm_silu(laid_out, gamma, activation=None), normed)

@@ -99,6 +99,8 @@ void NAMED(cs_narrow)(uint16_t *to, const float *from, const uint16_t *addend, c
   }
 }
 
-const cs_simd NAMED(cs_simd) = {&NAMED(cs_fma),   NAMED(cs_copy),     NAMED(cs_widen),
-                                NAMED(cs_narrow), NAMED(cs_to_cells), NAMED(cs_from_cells),
-                                NAMED(cs_conv1d), NAMED(cs_norm_silu)};
+const cs_simd NAMED(cs_simd) = {&NAMED(cs_fma),           NAMED(cs_copy),
+                                NAMED(cs_widen),          NAMED(cs_narrow),
+                                NAMED(cs_to_cells),       NAMED(cs_from_cells),
+                                NAMED(cs_conv1d),         NAMED(cs_norm_silu),
+                                NAMED(cs_measure_groups), NAMED(cs_normalize_groups)};

@@ -1,53 +1,101 @@
 /* norm_silu on a few pixels of a row, whose channels are brought side by side a part at a time. */
 #include <math.h>
 
-#include "element.h"
-#include "vector.h"
+#include "line.h"
 
 enum { PART = 512 };
 
-/* Channels past the end are zeros. Returns how many there are, with those. */
-static int gather_part(const cs_norm *p, cs_coord first, int pixels, int64_t channel, uint16_t part[][PART]) {
-  const int count = (int)cs_min(PART, p->channels - channel), padded = (int)cs_round_up(count, LANES);
-  NAMED(cs_copy)((cs_matrix){part[0], PART, 1}, cs_row_at(&p->x, first, channel), pixels, count);
-  for (int i = 0; i < pixels && padded > count; i++)
-    memset(part[i] + count, 0, (size_t)(padded - count) * sizeof(uint16_t));
-  return padded;
+typedef union {
+  _Alignas(64) uint16_t halves[CS_NORM_SPAN][PART];
+  float singles[CS_NORM_SPAN][PART];
+} part;
+
+/* Between a part and a volume, in either direction. */
+FORCE_INLINE void move_part(part *values, const cs_volume *v, convstep_dtype dtype, cs_coord first,
+                            int pixels, int64_t channel, int count, bool gathers) {
+  if (dtype != CONVSTEP_F32) {
+    const cs_matrix own = {values->halves[0], PART, 1}, theirs = cs_row_at(v, first, channel);
+    NAMED(cs_copy)(gathers ? own : theirs, gathers ? theirs : own, pixels, count);
+    return;
+  }
+  float *theirs = (float *)v->data + cs_offset_at(v, first, channel);
+  const int64_t pixel_stride = v->column, channel_stride = v->channel;
+  for (int i = 0; i < pixels && channel_stride == 1; i++) {
+    float *own = values->singles[i], *pixel = theirs + i * pixel_stride;
+    memcpy(gathers ? own : pixel, gathers ? pixel : own, (size_t)count * sizeof(float));
+  }
+  for (int c = 0; c < count && channel_stride != 1; c++)
+    for (int i = 0; i < pixels; i++) {
+      float *own = &values->singles[i][c], *element = theirs + i * pixel_stride + c * channel_stride;
+      *(gathers ? own : element) = *(gathers ? element : own);
+    }
 }
 
-void NAMED(cs_norm_silu)(const cs_norm *p, cs_coord first, int pixels) {
-  _Alignas(64) uint16_t part[CS_NORM_SPAN][PART];
+FORCE_INLINE line pixel_of(part *values, convstep_dtype dtype, int i) {
+  return line_at(values, dtype, i * PART, 1);
+}
+
+/* Channels past the end are zeros, up to a whole vector. */
+FORCE_INLINE void gather_part(part *values, const cs_norm *p, convstep_dtype dtype, cs_coord first,
+                              int pixels, int64_t channel, int count) {
+  const size_t bytes = (size_t)cs_element_bytes(dtype), padding = (size_t)(cs_round_up(count, LANES) - count);
+  move_part(values, &p->x, dtype, first, pixels, channel, count, true);
+  for (int i = 0; i < pixels && padding; i++)
+    memset(pixel_of(values, dtype, i).data + (size_t)count * bytes, 0, padding * bytes);
+}
+
+static float scale_for(const cs_norm *p, float squares) {
+  const float channels = (float)p->channels;
+  if (p->has_epsilon)
+    return 1 / sqrtf(squares / channels + p->epsilon);
+  return sqrtf(channels) / (squares < 1e-24F ? 1e-12F : sqrtf(squares));
+}
+
+FORCE_INLINE floats load_parameter(const cs_parameter *from, float absent, int64_t batch, int64_t channel,
+                                   int64_t channels) {
+  return from->data ? load_lanes(line_at(from->data, from->dtype, batch * from->batch, from->channel),
+                                 channel, channels)
+                    : splat(absent);
+}
+
+FORCE_INLINE void norm_pixels(const cs_norm *p, convstep_dtype dtype, cs_coord first, int pixels) {
+  part values;
   floats squares[CS_NORM_SPAN] = {0};
   float scales[CS_NORM_SPAN];
-  int padded = 0;
   for (int64_t channel = 0; channel < p->channels; channel += PART) {
-    padded = gather_part(p, first, pixels, channel, part);
+    const int count = (int)cs_min(PART, p->channels - channel);
+    gather_part(&values, p, dtype, first, pixels, channel, count);
     for (int i = 0; i < pixels; i++)
-      for (int c = 0; c < padded; c += LANES) {
-        const floats x = widen(load_halves(part[i] + c), p->dtype);
+      for (int c = 0; c < count; c += LANES) {
+        const floats x = load_lanes(pixel_of(&values, dtype, i), c, c + LANES);
         squares[i] = multiply_add(x, x, squares[i]);
       }
   }
-  for (int i = 0; i < pixels; i++) {
-    float sum = 0;
-    for (int lane = 0; lane < LANES; lane++)
-      sum += squares[i][lane];
-    scales[i] = sqrtf((float)p->channels) / (sum < 1e-24F ? 1e-12F : sqrtf(sum));
-  }
+  for (int i = 0; i < pixels; i++)
+    scales[i] = scale_for(p, add_lanes(squares[i]));
 
   for (int64_t channel = 0; channel < p->channels; channel += PART) {
     const int count = (int)cs_min(PART, p->channels - channel);
     if (p->channels > PART)
-      padded = gather_part(p, first, pixels, channel, part);
-    for (int c = 0; c < padded; c += LANES) {
-      floats gains = {0};
-      for (int lane = 0; lane < cs_min(LANES, count - c); lane++)
-        gains[lane] = cs_load(p->gamma, p->gamma_dtype, (channel + c + lane) * p->gamma_stride);
+      gather_part(&values, p, dtype, first, pixels, channel, count);
+    for (int c = 0; c < count; c += LANES) {
+      const floats gamma = load_parameter(&p->gamma, CS_NO_GAMMA, first.batch, channel + c, p->channels);
+      const floats beta = load_parameter(&p->beta, CS_NO_BETA, first.batch, channel + c, p->channels);
       for (int i = 0; i < pixels; i++) {
-        const floats normed = widen(load_halves(part[i] + c), p->dtype) * scales[i] * gains;
-        store_halves(part[i] + c, narrow(p->silu ? silu(normed) : normed, p->dtype));
+        const line pixel = pixel_of(&values, dtype, i);
+        const floats normed = multiply_add(load_lanes(pixel, c, c + LANES) * scales[i], gamma, beta);
+        store_lanes(pixel, c, c + LANES, p->silu ? silu(normed) : normed);
       }
     }
-    NAMED(cs_copy)(cs_row_at(&p->y, first, channel), (cs_matrix){part[0], PART, 1}, pixels, count);
+    move_part(&values, &p->y, dtype, first, pixels, channel, count, false);
   }
+}
+
+void NAMED(cs_norm_silu)(const cs_norm *p, cs_coord first, int pixels) {
+  if (p->dtype == CONVSTEP_BF16)
+    norm_pixels(p, CONVSTEP_BF16, first, pixels);
+  else if (p->dtype == CONVSTEP_F16)
+    norm_pixels(p, CONVSTEP_F16, first, pixels);
+  else
+    norm_pixels(p, CONVSTEP_F32, first, pixels);
 }

@@ -1,0 +1,48 @@
+/* The checked norms, as every kernel receives them. */
+#ifndef CS_NORM_PROBLEM_H
+#define CS_NORM_PROBLEM_H
+
+#include "volume.h"
+
+/* gamma or beta, as (B, C). Null data: left out. */
+typedef struct cs_parameter {
+  const void *data;
+  convstep_dtype dtype;
+  int64_t batch, channel; /* strides */
+} cs_parameter;
+
+/* What stands in for them. Adding -0 changes no bit, whereas adding 0 would change a -0. */
+#define CS_NO_GAMMA 1.0F
+#define CS_NO_BETA (-0.0F)
+
+/* norm_silu, and what group_norm_silu has in common with it. */
+typedef struct cs_norm {
+  cs_coord size;
+  int64_t channels;
+  convstep_dtype dtype, y_dtype;
+  cs_volume x, y;
+  cs_parameter gamma, beta;
+  float epsilon;
+  bool has_epsilon, silu;
+} cs_norm;
+
+/* A slab is the frames of one sample that share their statistics: all of them, or one. */
+typedef struct cs_group_norm {
+  cs_norm norm;
+  int64_t groups, group_channels;
+  int64_t slabs, slab_frames, slab_pixels;
+  /* Both or neither. Pixel (h, w) of x reads them at (h / row_repeats, w / column_repeats). */
+  cs_volume scale, shift;
+  int64_t row_repeats, column_repeats;
+} cs_group_norm;
+
+/* Where a slab's pixel lies in x. */
+CS_INLINE cs_coord cs_slab_pixel(const cs_group_norm *p, int64_t slab, int64_t pixel) {
+  return cs_position_of(slab * p->slab_pixels + pixel, p->norm.size);
+}
+
+CS_INLINE int64_t cs_offset_at(const cs_volume *v, cs_coord at, int64_t channel) {
+  return cs_offset(v, at.batch, channel, at.frame, at.row, at.column);
+}
+
+#endif
