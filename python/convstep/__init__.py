@@ -7,10 +7,12 @@ from ._cross_check import cross_check
 from ._native import version as __version__
 from ._norm import group_norm_silu, norm_silu
 from ._patch import PatchReport, patch, unpatch
+from ._stream import DecodeStream
 from ._verdict import CrossCheck, KernelResult
 
 __all__ = [
     "CrossCheck",
+    "DecodeStream",
     "KernelResult",
     "PackedWeight",
     "PatchReport",
