@@ -42,8 +42,8 @@ static convstep_status read_weight(const convstep_tensor *view, unsigned dtypes,
   CS_TRY(expect_weight("weight", view, dtypes, in_channels));
   CS_TRY(cs_check_channels("weight", n[0]));
   CS_TRY(cs_check_channels("weight", n[1]));
-  *weight = (cs_weight){cs_volume_of(view), (int)n[0], (int)n[1], {(int)n[2], (int)n[3], (int)n[4]},
-                        view->dtype,        math};
+  *weight = (cs_weight){cs_volume_of(view), (int)n[0], (int)n[1],  {(int)n[2], (int)n[3], (int)n[4]},
+                        view->dtype,        math,      view->dtype};
   return CONVSTEP_OK;
 }
 
@@ -101,25 +101,28 @@ static convstep_status check_history(const convstep_conv3d_args *a, const cs_wei
 static convstep_status check_shapes(const convstep_context *context, call *c, cs_weight *weight) {
   const convstep_conv3d_args *a = &c->args;
   const int64_t *x = a->x.shape;
-  CS_TRY(cs_expect("x", &a->x, CS_HALF_TYPES, "(B, Cin, Tc, H, W)", 5,
+  CS_TRY(cs_expect("x", &a->x, CS_FLOAT_TYPES, "(B, Cin, Tc, H, W)", 5,
                    (int64_t[]){CS_ANY, CS_ANY, CS_ANY, CS_ANY, CS_ANY}));
   CS_TRY(cs_check_channels("x", x[1]));
   if (x[2] == 0)
     return cs_fail(CONVSTEP_ERROR_SHAPE, "x has no frames, expected at least one");
   CS_TRY(check_side("H", rows_of(a)));
   CS_TRY(check_side("W", columns_of(a)));
-  const unsigned like_x = CS_DTYPE(a->x.dtype);
+  const unsigned weight_types =
+      CS_DTYPE(a->x.dtype) | (a->x.dtype == CONVSTEP_F16 ? CS_DTYPE(CONVSTEP_F32) : 0);
   CS_TRY(a->packed_weight ? read_packed_weight(c, weight)
-                          : read_weight(&a->weight, like_x, x[1], a->math, weight));
+                          : read_weight(&a->weight, weight_types, x[1], a->math, weight));
+  weight->x_dtype = a->x.dtype;
   CS_TRY(check_history(a, weight));
 
   const int64_t output[] = {x[0], weight->out_channels, x[2], cs_output_size(rows_of(a)),
                             cs_output_size(columns_of(a))};
   const char *meaning =
       output[3] == x[3] && output[4] == x[4] ? "(B, Cout, Tc, H, W)" : "(B, Cout, Tc, H, W) less x's border";
-  CS_TRY(cs_expect("bias", &a->bias, like_x | CS_DTYPE(CONVSTEP_F32), "(Cout)", 1, &output[1]));
-  CS_TRY(cs_expect("residual", &a->residual, like_x, meaning, 5, output));
-  return cs_expect("y", &a->y, cs_output_types(context, a->x.dtype), meaning, 5, output);
+  const unsigned like_weight = CS_DTYPE(weight->dtype);
+  CS_TRY(cs_expect("bias", &a->bias, like_weight | CS_DTYPE(CONVSTEP_F32), "(Cout)", 1, &output[1]));
+  CS_TRY(cs_expect("residual", &a->residual, like_weight, meaning, 5, output));
+  return cs_expect("y", &a->y, cs_output_types(context, weight->dtype), meaning, 5, output);
 }
 
 static cs_conv3d describe(const convstep_conv3d_args *a, const cs_weight *weight) {
@@ -230,7 +233,7 @@ static convstep_status prepare_pack(const convstep_context *context, const convs
   c->operand = (cs_operand){"weight", &c->args.weight, CS_INPUT};
   CS_TRY(cs_check_views(&c->operand, 1));
   const convstep_math math = c->args.weight.dtype == CONVSTEP_BF16 ? c->args.math : CONVSTEP_MATH_EXACT;
-  CS_TRY(read_weight(&c->args.weight, CS_HALF_TYPES, CS_ANY, math, weight));
+  CS_TRY(read_weight(&c->args.weight, CS_FLOAT_TYPES, CS_ANY, math, weight));
 
   const convstep_conv3d_args pixel = {
       .x = {.dtype = weight->dtype, .rank = 5, .shape = {1, weight->in_channels, 1, 1, 1}},

@@ -35,9 +35,10 @@ typedef struct cs_weight {
   int out_channels, in_channels;
   cs_taps taps;
   convstep_dtype dtype;
-  convstep_math math; /* the most that a packed weight serves */
-  const void *format; /* the cs_packing that wrote it, or null */
-  size_t transformed; /* how far past view.data the transformed filters lie; 0 if none were packed */
+  convstep_math math;     /* the most that a packed weight serves */
+  convstep_dtype x_dtype; /* the weight's own, or fp16 for an fp32 weight that is not packed */
+  const void *format;     /* the cs_packing that wrote it, or null */
+  size_t transformed;     /* how far past view.data the transformed filters lie; 0 if none were packed */
 } cs_weight;
 
 /* Whether an unpacked weight's taps all lie view.column apart, in the order of cs_tap_at(). */
@@ -101,6 +102,7 @@ typedef struct cs_conv3d {
   cs_coord size; /* of y */
   cs_axis rows, columns;
   int64_t in_channels, out_channels;
+  /* The first is that of x and the caches. The residual has the weight's, as y has outside the reference. */
   convstep_dtype dtype, y_dtype, bias_dtype;
   cs_volume sources[2]; /* by CS_CACHE and CS_X */
   int cached_frames;
@@ -123,7 +125,8 @@ CS_INLINE cs_frame cs_stream_frame(const cs_conv3d *p, int t) {
 CS_INLINE cs_volume cs_stream_volume(const cs_conv3d *p, int64_t t) {
   const cs_frame frame = cs_stream_frame(p, (int)t);
   cs_volume volume = p->sources[frame.source == CS_CACHE ? CS_CACHE : CS_X];
-  volume.data = frame.source == CS_ABSENT ? NULL : cs_at(&volume, 0, 0, frame.index, 0, 0);
+  const cs_coord first = {0, frame.index, 0, 0};
+  volume.data = frame.source == CS_ABSENT ? NULL : cs_element_at(&volume, p->dtype, first, 0);
   return volume;
 }
 

@@ -26,6 +26,12 @@ CS_INLINE uint16_t *cs_at(const cs_volume *v, int64_t batch, int64_t channel, in
   return (uint16_t *)v->data + cs_offset(v, batch, channel, frame, row, column);
 }
 
+/* The same for any type. */
+CS_INLINE void *cs_element_at(const cs_volume *v, convstep_dtype dtype, cs_coord at, int64_t channel) {
+  return (char *)v->data +
+         cs_offset(v, at.batch, channel, at.frame, at.row, at.column) * cs_element_bytes(dtype);
+}
+
 CS_INLINE int64_t cs_count_pixels(cs_coord size) { return size.batch * size.frame * size.row * size.column; }
 
 /* The inverse of row-major order. */

@@ -187,7 +187,11 @@ typedef struct convstep_plan {
  *   cache_out    = the last two frames of s, bit for bit
  *
  * Sums are fp32, and y is rounded once. A weight of (Cout, Cin, 1, 3, 3) convolves each frame on its own:
- * then there is no history, and cache and cache_out must be left out. */
+ * then there is no history, and cache and cache_out must be left out.
+ *
+ * x and the caches share one type, and the weight, the residual and y another. The two are the same, or else
+ * fp16 and fp32, which on CUDA is the quick way through an fp32 model. CUDA rounds fp32 operands to nearest
+ * at TF32's precision, for an error of 3e-4. The CPU does not round them. */
 
 typedef enum convstep_fill {
   CONVSTEP_FILL_ZEROS = 0,
@@ -213,10 +217,10 @@ typedef struct convstep_packed_weight {
 
 typedef struct convstep_conv3d_args {
   size_t struct_size;
-  convstep_tensor x;         /* (B, Cin, Tc, H, W), bf16 or fp16; Tc is at least 1 */
+  convstep_tensor x;         /* (B, Cin, Tc, H, W), bf16, fp16 or fp32; Tc is at least 1 */
   convstep_tensor cache;     /* (B, Cin, 0 to 2, H, W), the frames before x, oldest first; optional */
   convstep_tensor weight;    /* (Cout, Cin, 3 or 1, 3, 3); left out if packed_weight is given */
-  convstep_tensor bias;      /* (Cout), x's type or fp32; optional */
+  convstep_tensor bias;      /* (Cout), y's type or fp32; optional */
   convstep_tensor residual;  /* shaped like y, and may be the very same view; optional */
   convstep_tensor y;         /* (B, Cout, Tc, H, W); the reference backend can also write fp32 */
   convstep_tensor cache_out; /* (B, Cin, 2, H, W); optional. It cannot be cache: let two take turns. */
@@ -240,7 +244,8 @@ CONVSTEP_API convstep_status convstep_conv3d_plan(const convstep_context *contex
 CONVSTEP_API convstep_status convstep_conv3d_step(const convstep_context *context,
                                                   const convstep_conv3d_args *args);
 
-/* Packing once saves each step that work. The result is a snapshot, and serves inputs of every shape.
+/* Packing once saves each step that work. The result is a snapshot, and serves inputs of every shape and of
+ * the weight's own type.
  * Weights packed for fast math serve both kinds; with the others, a step is always exact. */
 typedef struct convstep_conv3d_pack_args {
   size_t struct_size;

@@ -13,7 +13,7 @@ static bool is_interrupted(void) {
 
 PyObject *open_oracle(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
   reader r = {arguments, arguments + count};
-  const cs_oracle oracle = take_integer(&r) ? CS_SLACK : CS_VALUES;
+  const cs_oracle oracle = (cs_oracle)take_integer(&r);
   const int threads = (int)take_integer(&r);
   convstep_context *context = NULL;
   if (r.failed)
@@ -50,6 +50,7 @@ PyObject *judge(PyObject *module, PyObject *const *arguments, Py_ssize_t count) 
   cs_window windows[2];
   want.operation = (convstep_operation)take_integer(&r);
   want.math = (convstep_math)take_integer(&r);
+  want.is_tf32 = take_integer(&r);
   const convstep_tensor y = take_operand(&r, "y"), carry = take_operand(&r, "carry");
   const float *values = take_operand(&r, "values").data;
   want.values = take_operand(&r, "wanted_values").data;

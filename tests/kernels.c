@@ -87,13 +87,12 @@ static bool is_rounded_once(const sample *got, const sample *want) {
 void check_everywhere(trial t, bool exact, const char *label) {
   const bool fast = t.operation == CONVSTEP_CONV3D && t.args.conv3d.math == CONVSTEP_MATH_FAST;
   sample want = expect_all(&t), first = {0}; /* of the kernel whose variants are being run */
-  /* On the test data the table's gate holds as it stands, unless y has too few values to average over. */
-  const double gate =
-      cs_gate_for(want.layout.y.dtype, want.layout.math)->error * (want.value_count < 4096 ? 2 : 1);
   EACH_KERNEL(k, t.operation) {
     sample got;
     if (!sample_on(k, &t, &want, &got, label))
       continue;
+    /* On the test data the table's gate holds as it stands, unless y has too few values to average over. */
+    const double gate = cs_gate_of(&got.layout)->error * (want.value_count < 4096 ? 2 : 1);
     const double error = expect_right(&got, &want, label, k->name).error;
     cr_expect(error <= gate, "%s on %s: error %.2e", label, k->name, error);
     cr_expect(!exact || is_rounded_once(&got, &want), "%s on %s: not exact on integers", label, k->name);

@@ -49,7 +49,7 @@ expect 0 "['ok']" verdicts check correctness
 expect 0 "['ok']" verdicts bench 1,8,8,1,8,8 '(16, 64)' 3X40 --backend CPU
 expect 0 sample "$convstep" check 1,64,64,2,96,96 --layout Channels-Last --padding replicate --residual
 expect 0 "['all']" column outputs check 1,32,32,2,112,112 --full
-expect 0 "['conv1d']" column operation check --dtype fp32 --taps 3
+expect 0 "['conv1d', 'conv3d']" column operation check --dtype fp32 --taps 3
 expect 0 "['norm_silu']" column operation bench norm_silu 1,8,2,4,4 2,8 --activation none --backend cpu
 small=(2,16,24,2,9,16 9,72 1,24,2,3,5)
 for options in '--history replicate --padding none,reflect --no-bias --taps 2 --window first --spare-columns 2' \

@@ -60,7 +60,11 @@ static void spoil_conv3d(const staged *s, const trial *original) {
   REFUSED(conv3d, a->packed_weight = &blank, ARGUMENT, "both given");
   REFUSED(conv3d, (a->packed_weight = &blank, a->weight = (convstep_tensor){0}), ARGUMENT,
           "packed_weight was not filled");
-  REFUSED(conv3d, a->x.dtype = CONVSTEP_F32, DTYPE, "x is fp32, expected bf16 or fp16");
+  REFUSED(conv3d, a->x.dtype = CONVSTEP_F32, DTYPE, "weight is bf16, expected fp32");
+  REFUSED(conv3d, a->weight.dtype = CONVSTEP_F32, DTYPE, "weight is fp32, expected bf16");
+  REFUSED(conv3d,
+          (a->x.dtype = a->cache.dtype = a->cache_out.dtype = CONVSTEP_F16, a->weight.dtype = CONVSTEP_F32),
+          DTYPE, "bias is bf16, expected fp32");
   REFUSED(conv3d, a->cache.dtype = CONVSTEP_F16, DTYPE, "cache is fp16, expected bf16");
   REFUSED(conv3d, a->y.dtype = CONVSTEP_F32, DTYPE, "y is fp32, expected bf16");
   REFUSED(conv3d, a->weight.dtype = 9, DTYPE, "weight has dtype 9");

@@ -12,6 +12,8 @@
 #define REPLICATE CONVSTEP_FILL_REPLICATE
 #define REFLECT CONVSTEP_FILL_REFLECT
 #define NONE CONVSTEP_FILL_NONE
+#define FP32 .dtype = CONVSTEP_F32
+#define FP16_TO_FP32 .dtype = CONVSTEP_F16, .fp32_weight = true
 #define COLUMNS(fill) .has_column_padding = true, .column_padding = (fill)
 
 static const struct {
@@ -49,6 +51,14 @@ static const struct {
     CASE(2, 72, 40, 3, 9, 40, .per_frame = true, .with_residual = true),
     CASE(1, 64, 72, 2, 18, 33, .per_frame = true, ALL_IN(CHANNELS_LAST), .padding = REFLECT),
     CASE(1, 64, 64, 2, 16, 24, .per_frame = true, .math = CONVSTEP_MATH_FAST, .packed = true),
+    /* An fp32 y, in both layouts, on the thin tile, and with more tiles than an H100 has SMs. */
+    CASE(1, 44, 136, 2, 17, 33, FP32, ALL_IN(CHANNELS_LAST), .with_residual = true, .padding = REFLECT),
+    CASE(2, 19, 27, 1, 18, 40, FP32, .residual_in_place = true, .missing_frames = 2, .packed = true),
+    CASE(1, 36, 3, 2, 19, 35, FP32, ALL_IN(CHANNELS_LAST), .per_frame = true),
+    CASE(1, 1, 1, 1, 1, 1, FP32),
+    CASE(1, 20, 20, 2, 140, 253, FP32, ALL_IN(CHANNELS_LAST)),
+    CASE(1, 72, 100, 2, 17, 33, FP16_TO_FP32, ALL_IN(CHANNELS_LAST), .residual_in_place = true),
+    CASE(1, 35, 12, 3, 9, 40, FP16_TO_FP32, .with_residual = true, .padding = REPLICATE),
     /* Fast math, with frames left over and with a short cache. */
     CASE(1, 48, 40, 2, 18, 40, .math = CONVSTEP_MATH_FAST),
     CASE(1, 48, 40, 3, 11, 27, .math = CONVSTEP_MATH_FAST, ALL_IN(CHANNELS_LAST), .with_residual = true,
@@ -134,6 +144,28 @@ Test(conv3d, one_size_above_65535) {
   check((conv3d_case){1, 1, 2, 1, 1, 65544}, "width");
 }
 
+static void multiply(const convstep_tensor *view, float factor) {
+  for (int64_t i = count_elements(view) - 1; i >= 0; i--)
+    *(float *)element_at(view, i) *= factor;
+}
+
+/* Far outside fp16's range, and with filters of very different sizes in one weight. */
+Test(conv3d, fp32_keeps_its_range) {
+  for (int i = 0; i < 4; i++) {
+    const float size = i % 2 ? 1e15F : 1e-15F;
+    trial t = conv3d_trial(&(conv3d_case){1, 24, 24, 2, 9, 16, i / 2 ? CONVSTEP_F16 : CONVSTEP_F32,
+                                          .no_bias = true, .fp32_weight = true});
+    const convstep_conv3d_args *a = &t.args.conv3d;
+    const convstep_tensor half_of_the_filters = slice(a->weight, 0, 0, 12);
+    multiply(&half_of_the_filters, size);
+    if (a->x.dtype == CONVSTEP_F32) {
+      multiply(&a->x, size);
+      multiply(&a->cache, size);
+    }
+    check_everywhere(t, false, i % 2 ? "large" : "tiny");
+  }
+}
+
 static layout any_layout(uint64_t *random, layout usual) {
   return draw(random, 0, 2) ? usual : (layout)draw(random, DENSE, PAGED);
 }
@@ -144,7 +176,7 @@ static convstep_fill any_padding(uint64_t *random, int64_t side) {
 }
 
 Test(conv3d, random_shapes_strides_and_options) {
-  for (uint64_t seed = 1; seed <= 120; seed++) {
+  for (uint64_t seed = 1; seed <= 160; seed++) {
     uint64_t random = seed << 32;
     const int64_t unit = draw(&random, 0, 1) ? 8 : 1;
     const layout usual = (layout)draw(&random, DENSE, SLICED_LAST);
@@ -159,7 +191,9 @@ Test(conv3d, random_shapes_strides_and_options) {
                      n[3],
                      n[4],
                      n[5],
-                     .dtype = bits % 4 ? CONVSTEP_BF16 : CONVSTEP_F16,
+                     .dtype = seed > 120 ? CONVSTEP_F16 + bits % 2
+                              : bits % 4 ? CONVSTEP_BF16
+                                         : CONVSTEP_F16,
                      .history = bits >> 2 & 1,
                      .math = bits >> 4 & 1,
                      .no_bias = bits >> 5 & 1,
@@ -170,6 +204,7 @@ Test(conv3d, random_shapes_strides_and_options) {
                      .no_carry = (bits >> 11 & 3) == 0,
                      .has_column_padding = true,
                      .per_frame = (bits >> 13 & 7) == 0};
+    c.fp32_weight = seed > 120 && !c.packed;
     c.missing_frames = (int)draw(&random, 0, 2);
     c.padding = any_padding(&random, c.height);
     c.column_padding = any_padding(&random, c.width);

@@ -6,9 +6,9 @@
 #include "element.h"
 #include "kernels.h"
 
-Test(conv3d_bits, any_layout_of_any_tensor) {
+static void check_any_layout(convstep_dtype dtype) {
   enum { TENSORS = 6, OTHERS = TENSORS * PAGED + 1 };
-  const conv3d_case base = {2, 32, 24, 2, 9, 16, .with_residual = true};
+  const conv3d_case base = {2, 32, 24, 2, 9, 16, dtype, .with_residual = true};
   trial plain = conv3d_trial(&base), others[OTHERS];
   for (int i = 0; i < OTHERS; i++) {
     conv3d_case c = base;
@@ -34,6 +34,11 @@ Test(conv3d_bits, any_layout_of_any_tensor) {
     trial_free(&others[i]);
   sample_free(&windows);
   trial_free(&plain);
+}
+
+Test(conv3d_bits, any_layout_of_any_tensor) {
+  check_any_layout(CONVSTEP_BF16);
+  check_any_layout(CONVSTEP_F32);
 }
 
 Test(conv3d_bits, broadcast_inputs) {
@@ -62,17 +67,18 @@ static void run_in_chunks(const kernel *k, trial *t, const int *cuts) {
       a.cache = slice(whole.cache, 0, b, 1);
       a.cache_out = slice(whole.cache_out, 0, b, 1);
       must(convstep_conv3d_step(k->context, &a));
-      must(convstep_copy(k->context, a.cache.data, a.cache_out.data, (size_t)count_elements(&a.cache) * 2));
+      must(convstep_copy(k->context, a.cache.data, a.cache_out.data,
+                         (size_t)count_elements(&a.cache) * cs_element_bytes(a.cache.dtype)));
     }
   fetch(&s, false);
   must(convstep_free(k->context, a.workspace));
   unstage(&s);
 }
 
-Test(conv3d_bits, any_cut_of_a_clip_and_of_a_batch) {
+static void check_any_cut(convstep_dtype dtype) {
   const int cuts[][19] = {
       {18}, {1, 4, 4, 4, 4, 1}, {17, 1}, {2, 3, 13}, {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1}};
-  trial clip = conv3d_trial(&(conv3d_case){2, 40, 24, 18, 10, 16});
+  trial clip = conv3d_trial(&(conv3d_case){2, 40, 24, 18, 10, 16, dtype});
   sample windows = expect(&clip);
   EACH_KERNEL(k, CONVSTEP_CONV3D) {
     sample whole;
@@ -90,6 +96,11 @@ Test(conv3d_bits, any_cut_of_a_clip_and_of_a_batch) {
   }
   sample_free(&windows);
   trial_free(&clip);
+}
+
+Test(conv3d_bits, any_cut_of_a_clip_and_of_a_batch) {
+  check_any_cut(CONVSTEP_BF16);
+  check_any_cut(CONVSTEP_F32);
 }
 
 Test(conv3d_bits, any_number_of_threads_in_any_rounding_mode) {
@@ -115,14 +126,15 @@ Test(conv3d_bits, any_number_of_threads_in_any_rounding_mode) {
   }
 }
 
-/* Every 16-bit pattern is in x, so y is not looked at. */
+/* Every 16-bit pattern is in x, for fp32 in both halves. So y is not looked at. */
 Test(conv3d_bits, the_carry_keeps_denormals_and_nan_payloads) {
-  for (int i = 0; i < 6; i++) {
-    const layout how = (layout[]){DENSE, CHANNELS_LAST, CROPPED}[i / 2];
-    trial t = conv3d_trial(
-        &(conv3d_case){1, 32, 24, 2, 32, 32, .math = i % 2, .x = how, .cache = how, .cache_out = how});
+  for (int i = 0; i < 9; i++) {
+    const layout how = (layout[]){DENSE, CHANNELS_LAST, CROPPED}[i / 3];
+    const convstep_dtype dtype = i % 3 == 2 ? CONVSTEP_F32 : CONVSTEP_BF16;
+    trial t = conv3d_trial(&(conv3d_case){1, 32, 24, 2, 32, 32, dtype, .math = i % 3 == 1, .x = how,
+                                          .cache = how, .cache_out = how});
     for (int64_t bits = 0; bits < 1 << 16; bits++)
-      *(uint16_t *)element_at(&t.args.conv3d.x, bits) = (uint16_t)bits;
+      memcpy(element_at(&t.args.conv3d.x, bits), (uint16_t[]){bits, bits}, cs_element_bytes(dtype));
     sample want = expect(&t), got;
     EACH_KERNEL(k, CONVSTEP_CONV3D)
       if (sample_on(k, &t, &want, &got, "all patterns")) {

@@ -21,6 +21,11 @@ static const conv3d_case conv3d_cases[] = {
     {1, 64, 8, 1, 17, 16, ALL_IN(CHANNELS_LAST), .weight = CHANNELS_LAST},
     {1, 40, 3, 2, 17, 16, .missing_frames = 2, .packed = true},
     {1, 40, 3, 1, 17, 13, .dtype = CONVSTEP_F16},
+    /* An fp32 y. */
+    {1, 40, 24, 1, 9, 40, CONVSTEP_F32, ALL_IN(CHANNELS_LAST), .with_residual = true,
+     .padding = CONVSTEP_FILL_REFLECT},
+    {1, 20, 3, 1, 7, 13, CONVSTEP_F32, .with_residual = true},
+    {1, 40, 24, 1, 7, 13, CONVSTEP_F16, .fp32_weight = true},
     /* A pair of frames, and a triple. */
     {1, 40, 24, 2, 9, 16, FAST, ALL_IN(CHANNELS_LAST), .with_residual = true},
     {1, 40, 24, 3, 7, 16, FAST}};

@@ -17,6 +17,7 @@ static convstep_tensor clip(const conv3d_case *c, layout how, int64_t channels, 
   convstep_tensor view = nowhere(5, (int64_t[]){c->batch, channels, frames, c->height, c->width});
   for (int i = 1; i < 5 && how == CHANNELS_LAST; i++)
     view.strides[i] = i == 1 ? 1 : view.strides[i] * channels;
+  view.dtype = c->dtype ? c->dtype : CONVSTEP_BF16;
   view.strides[4] *= how == REVERSED ? -1 : 1;
   return view;
 }
@@ -35,6 +36,7 @@ static cs_hopper_plan plan_for(conv3d_case c, int variant) {
       sizeof a, .x = clip(&c, c.x, c.in_channels, c.frames),
       .weight = nowhere(5, (int64_t[]){c.out_channels, c.in_channels, c.per_frame ? 1 : 3, 3, 3}),
       .y = clip(&c, c.x, c.out_channels, c.frames), .math = c.math};
+  a.weight.dtype = a.y.dtype = c.fp32_weight ? CONVSTEP_F32 : a.x.dtype;
   if (!c.per_frame)
     a.cache = clip(&c, c.x, c.in_channels, 2 - c.missing_frames);
   if (!c.per_frame && !c.no_carry)
@@ -64,6 +66,7 @@ static conv3d_case any_case(uint64_t seed) {
                        n[3],
                        n[4],
                        bits & 1 ? n[5] : cs_round_up(n[5], 8),
+                       (bits >> 20 & 3) ? CONVSTEP_BF16 : CONVSTEP_F32,
                        .missing_frames = (int)(bits / 256 % 3),
                        .math = bits >> 1 & 1,
                        .no_carry = bits >> 2 & 1,
@@ -120,6 +123,18 @@ Test(hopper_plan, the_layout_chooses_the_loader) {
     const cs_hopper_config k = chosen((conv3d_case){1, 128, 128, 2, 90, width});
     cr_expect_eq(k.loader, width % 8 ? CS_LOAD_UNALIGNED : CS_LOAD_BOXES, "width %d", (int)width);
     cr_expect_eq(k.y.uses_tma, width % 8 == 0, "width %d", (int)width);
+  }
+}
+
+Test(hopper_plan, an_fp32_y_has_tiles_of_its_own) {
+  for (int i = 0; i < 4; i++) {
+    const bool is_last = i % 2, is_tf32 = i / 2;
+    const cs_hopper_config k =
+        chosen((conv3d_case){1, 96, 96, 2, 90, 160, is_tf32 ? CONVSTEP_F32 : CONVSTEP_F16,
+                             .x = is_last ? CHANNELS_LAST : DENSE, .fp32_weight = true});
+    cr_expect(k.tile.fp32 && k.y.planar != is_last);
+    cr_expect_eq(k.loader, is_last ? CS_LOAD_HALO_TILES : CS_LOAD_GATHER);
+    cr_expect_eq(k.schedule.k_blocks.value, is_tf32 ? 6 : 3);
   }
 }
 

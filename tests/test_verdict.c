@@ -41,6 +41,34 @@ Test(verdict, a_sample_and_the_whole_locate_a_fault_alike) {
   convstep_context_destroy(context);
 }
 
+/* `increment` is added to the 13 bits that TF32 drops. */
+static void cut_to_tf32(const convstep_tensor *view, uint32_t increment) {
+  for (int64_t i = count_elements(view) - 1; i >= 0; i--) {
+    uint32_t *bits = element_at(view, i);
+    *bits = (*bits + increment) & ~0x1fffU;
+  }
+}
+
+Test(verdict, only_cuda_may_round_to_tf32_and_none_may_truncate) {
+  convstep_context *context = open_context(CONVSTEP_BACKEND_CPU, NULL, 0);
+  for (int i = 0; i < 4; i++) {
+    const bool rounds = i % 2, on_cuda = i / 2;
+    trial t = conv3d_trial(
+        &(conv3d_case){1, 32, 24, 2, 12, 16, CONVSTEP_F32, .missing_frames = 2, .no_carry = true});
+    sample want = expect_all(&t);
+    cut_to_tf32(&t.args.conv3d.x, rounds ? 0x1000 : 0);
+    cut_to_tf32(&t.args.conv3d.weight, rounds ? 0x1000 : 0);
+    must(run_trial(context, &t));
+    t.ran_on_cuda = on_cuda;
+    const cs_verdict v = verdict_on(&t, &want);
+    cr_expect_eq(v.y.count == 0, rounds && on_cuda, "case %d", i);
+    cr_expect_eq(v.error <= v.gate, rounds && on_cuda, "case %d: error %.2e, gate %.2e", i, v.error, v.gate);
+    sample_free(&want);
+    trial_free(&t);
+  }
+  convstep_context_destroy(context);
+}
+
 Test(verdict, threads_change_no_bit_of_the_reference) {
   trial trials[] = {conv3d_trial(&(conv3d_case){2, 70, 40, 2, 9, 21, .with_residual = true}),
                     conv1d_trial(&(conv1d_case){40, 2100, .slots = true, .in_place = true}),

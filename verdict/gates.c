@@ -15,3 +15,6 @@ const cs_gate *cs_gate_for(convstep_dtype dtype, convstep_math math) {
   };
   return gates[math][dtype].error ? &gates[math][dtype] : &gates[CONVSTEP_MATH_EXACT][dtype];
 }
+
+/* Rounding both operands to nearest gives 2.9e-4, and truncating them 7.7e-4. */
+const cs_gate cs_tf32_gate = {.error = 5e-4, .last_places = 1};

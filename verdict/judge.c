@@ -101,7 +101,7 @@ static double gate_for_data(const cs_gate *gate, const norms *sums, int64_t coun
 
 static void judge_values(const cs_expected *want, const float *values, cs_verdict *v) {
   const convstep_dtype dtype = want->y.dtype;
-  const cs_gate *gate = cs_gate_for(dtype, want->math);
+  const cs_gate *gate = cs_gate_of(want);
   norms sums = {0};
   int64_t worst = -1;
   double largest = -1;

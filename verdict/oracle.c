@@ -34,8 +34,8 @@ convstep_status cs_open_oracle(cs_oracle oracle, int threads, bool (*interrupted
     convstep_context_destroy(*context);
     return cs_fail(CONVSTEP_ERROR_MEMORY, "no memory for a context");
   }
-  *state = (oracle_state){{report}, interrupted, oracle == CS_SLACK ? "limits" : "reference"};
-  if (oracle == CS_SLACK)
-    (*context)->backend = &cs_slack_backend;
+  *state = (oracle_state){{report}, interrupted, oracle == CS_VALUES ? "reference" : "limits"};
+  if (oracle != CS_VALUES)
+    (*context)->backend = oracle == CS_SLACK ? &cs_slack_backend : &cs_tf32_slack_backend;
   return CONVSTEP_OK;
 }

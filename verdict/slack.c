@@ -124,8 +124,7 @@ static void direct_block(const void *job, int64_t index, int worker) {
     const cs_tap tap = cs_tap_at(p->weight.taps, k);
     cs_pixel pixels[CS_BLOCK_PIXELS];
     tap_terms t;
-    for (int n = 0; n < block.pixels; n++)
-      pixels[n] = cs_tap_pixel(p, block.at[n], tap);
+    cs_find_pixels(p, &block, tap, pixels);
     measure_tap(p, &block, tap, pixels, sizes_and_peaks, &t);
     for (int n = 0; n < block.pixels; n++)
       for (int o = 0; o < block.channels; o++) {
@@ -143,6 +142,46 @@ static void direct_block(const void *job, int64_t index, int worker) {
           summation_slack(count_terms(p), totals[n][o].size + addends, totals[n][o].peak + addends);
       cs_store_in_clip(&p->y, p->y_dtype, block.at[n], channel, (float)(slack + totals[n][o].flushed));
     }
+}
+
+/* What rounding the operands does to a sum is known exactly, but for the direction of ties. */
+enum { TIES_AWAY, TIES_TO_EVEN, TIE_RULES };
+
+static float to_tf32(float value, int ties) {
+  const uint32_t bits = cs_float_bits(value);
+  return cs_float_from_bits((bits + 0xfff + (ties == TIES_AWAY ? 1 : bits >> 13 & 1)) & ~0x1fffU);
+}
+
+CS_WIDEST_VECTORS static void add_shifts(float *restrict shifts, const cs_factors *restrict factors, int n,
+                                         int ties) {
+  for (int i = 0; i < factors->count; i++) {
+    const float x = factors->inputs[n][i], rounded = to_tf32(x, ties);
+    for (int o = 0; o < CS_BLOCK_CHANNELS; o++)
+      shifts[o] += to_tf32(factors->weights[i][o], ties) * rounded - factors->weights[i][o] * x;
+  }
+}
+
+static void tf32_block(const void *job, int64_t index, int worker) {
+  const cs_conv3d *p = job;
+  const cs_block block = cs_block_at(p->size, p->out_channels, index);
+  float shifts[CS_BLOCK_PIXELS][TIE_RULES][CS_BLOCK_CHANNELS] = {0};
+  for (int k = 0; k < cs_count_taps(p->weight.taps); k++) {
+    const cs_tap tap = cs_tap_at(p->weight.taps, k);
+    cs_pixel pixels[CS_BLOCK_PIXELS];
+    cs_find_pixels(p, &block, tap, pixels);
+    for (int64_t first = 0; first < p->in_channels; first += CS_RUN_CHANNELS) {
+      cs_factors factors;
+      cs_load_factors(p, &block, tap, pixels, first, &factors);
+      for (int n = 0; n < block.pixels; n++)
+        for (int ties = 0; ties < TIE_RULES && pixels[n].data; ties++)
+          add_shifts(shifts[n][ties], &factors, n, ties);
+    }
+  }
+  direct_block(job, index, worker);
+  for (int n = 0; n < block.pixels; n++)
+    for (int o = 0; o < block.channels; o++)
+      *(float *)cs_element_at(&p->y, CONVSTEP_F32, block.at[n], block.first_channel + o) +=
+          fmaxf(fabsf(shifts[n][TIES_AWAY][o]), fabsf(shifts[n][TIES_TO_EVEN][o]));
 }
 
 /* Winograd's transforms multiply every tap with every pixel of a tile, round, and rely on most of that to
@@ -260,3 +299,14 @@ static const cs_kernel *const kernels[] = {
 
 const cs_backend cs_slack_backend = {
     .id = CONVSTEP_BACKEND_REFERENCE, .name = "reference", .kernels = kernels};
+
+static convstep_status tf32_conv3d(const convstep_context *context, const cs_kernel *kernel,
+                                   const cs_problem *problem, const cs_plan *plan) {
+  return cs_run_loop(context, cs_block_loop(&problem->conv3d, tf32_block));
+}
+
+const cs_backend cs_tf32_slack_backend = {
+    .id = CONVSTEP_BACKEND_REFERENCE,
+    .name = "reference",
+    .kernels = (const cs_kernel *const[]){
+        &(const cs_kernel){.name = "slack", .operation = CONVSTEP_CONV3D, .run = tf32_conv3d}, NULL}};

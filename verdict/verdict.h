@@ -26,15 +26,19 @@ typedef struct cs_gate {
 
 const cs_gate *cs_gate_for(convstep_dtype dtype, convstep_math math);
 
+/* On CUDA, a conv3d with an fp32 weight rounds its operands as TF32 does. Such a result has this gate, and
+ * the slack of CS_TF32_SLACK. */
+extern const cs_gate cs_tf32_gate;
+
 /* ---- What to expect ---- */
 
 /* Under fast math, a value's slack counts the input pixels up to this far away. */
 enum { CS_TILE_REACH = 4 };
 
-typedef enum cs_oracle { CS_VALUES, CS_SLACK } cs_oracle;
+typedef enum cs_oracle { CS_VALUES, CS_SLACK, CS_TF32_SLACK } cs_oracle;
 
 /* A context on host memory, whose steps write to an fp32 y the reference's values or else their slack. The
- * slack of a value that the step must leave alone, or set to zero, is 0. With CS_SLACK the carry is
+ * slack of a value that the step must leave alone, or set to zero, is 0. With a slack the carry is
  * unspecified. A long step shows its progress on a terminal, and ends if `interrupted`, unless null, says so.
  */
 convstep_status cs_open_oracle(cs_oracle oracle, int threads, bool (*interrupted)(void),
@@ -60,7 +64,12 @@ typedef struct cs_expected {
   cs_extent y, carry;
   const float *values, *slack;
   const void *carry_bits;
+  bool is_tf32;
 } cs_expected;
+
+static inline const cs_gate *cs_gate_of(const cs_expected *want) {
+  return want->is_tf32 ? &cs_tf32_gate : cs_gate_for(want->y.dtype, want->math);
+}
 
 /* ---- The verdict ---- */
 

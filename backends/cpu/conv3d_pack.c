@@ -20,19 +20,25 @@ size_t cs_cpu_weight_bytes(const cs_microkernel *micro, const cs_weight *weight,
                   cs_ceil_div(weight->in_channels, cs_block_channels(micro)) * CS_BLOCK_WORDS * 4);
 }
 
+/* Of one tap of one output channel within a block, in the weight's own type. */
+static int64_t tap_bytes(const pack_job *job) {
+  return (int64_t)cs_block_channels(job->micro) * cs_element_bytes(job->weight->dtype);
+}
+
 /* One output channel's weights for a block, as [tap][input channel]. */
-static void read_filter(const pack_job *job, int64_t out, int64_t block, uint16_t *taps) {
+static void read_filter(const pack_job *job, int64_t out, int64_t block, char *taps) {
   const cs_weight *w = job->weight;
   const int64_t depth = cs_block_channels(job->micro), first = block * depth;
   const int channels = out < w->out_channels ? (int)cs_min(depth, w->in_channels - first) : 0;
   const int count = cs_count_taps(w->taps);
   if (channels < depth)
-    memset(taps, 0, (size_t)(count * depth) * sizeof *taps);
+    memset(taps, 0, (size_t)(count * tap_bytes(job)));
   const int run = cs_has_even_taps(w) ? count : w->taps.columns;
   for (int index = 0; channels > 0 && index < count; index += run) {
     const cs_tap tap = cs_tap_at(w->taps, index);
-    job->simd->copy((cs_matrix){taps + index * depth, depth, 1},
-                    cs_row_at(&w->view, (cs_coord){out, tap.frame, tap.row, 0}, first), run, channels);
+    job->simd->copy((cs_matrix){taps + index * tap_bytes(job), depth, 1},
+                    cs_row_at(&w->view, w->dtype, (cs_coord){out, tap.frame, tap.row, 0}, first), w->dtype,
+                    run, channels);
   }
 }
 
@@ -47,12 +53,12 @@ static void transform(float *restrict u, const float *restrict g, int64_t count)
 }
 
 /* One time tap of such a filter, to [point][word]. */
-static void make_words(const pack_job *job, const uint16_t *taps, void *words) {
+static void make_words(const pack_job *job, const char *taps, void *words) {
   const int64_t depth = cs_block_channels(job->micro);
   const int values = (int)depth * cs_spatial_taps(job->weight->taps);
   const bool narrows = job->micro->word_channels == 2;
   if (narrows && !job->winograd) {
-    memcpy(words, taps, (size_t)values * sizeof *taps);
+    memcpy(words, taps, (size_t)values * sizeof(uint16_t));
     return;
   }
   float wide[CS_WINOGRAD_POINTS * MAX_DEPTH], across[12 * MAX_DEPTH];
@@ -74,13 +80,13 @@ static void pack_block(const void *argument, int64_t item, int worker) {
   const int64_t points = cs_points(extent, job->winograd);
   const int64_t first = item / job->blocks * SIDE, block = item % job->blocks;
   const int64_t point_words = job->winograd ? extent.frames * job->blocks * step_words : step_words;
-  uint16_t taps[SIDE][CS_MAX_CONV3D_TAPS * MAX_DEPTH];
+  _Alignas(64) char taps[SIDE][CS_MAX_CONV3D_TAPS * CS_BLOCK_WORDS * 4];
   for (int n = 0; n < SIDE; n++)
     read_filter(job, first + n, block, taps[n]);
   for (int64_t kt = 0; kt < extent.frames; kt++) {
     float words[SIDE][CS_WINOGRAD_POINTS + 1][SIDE]; /* the spare point spreads the cache sets */
     for (int n = 0; n < SIDE; n++)
-      make_words(job, taps[n] + kt * cs_spatial_taps(extent) * cs_block_channels(job->micro), words[n]);
+      make_words(job, taps[n] + kt * cs_spatial_taps(extent) * tap_bytes(job), words[n]);
     const int64_t steps = first / width * extent.frames * job->blocks * points +
                           (kt * job->blocks + block) * (job->winograd ? 1 : points);
     uint32_t *to = job->packed + steps * step_words + first % width / SIDE * CS_SQUARE_WORDS;

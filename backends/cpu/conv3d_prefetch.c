@@ -6,14 +6,16 @@ typedef struct {
   int64_t rows, columns, channel, channels;
 } window;
 
-static void expect(cs_prefetcher *prefetcher, const cs_volume *v, window w) {
+static void expect(cs_prefetcher *prefetcher, const cs_volume *v, convstep_dtype dtype, window w) {
   if (!v->data || w.channels <= 0 || prefetcher->count == CS_MAX_REGIONS ||
       (v->channel != 1 && v->column != 1))
     return;
-  const char *first = (const char *)cs_at(v, w.at.batch, w.channel, w.at.frame, w.at.row, w.at.column);
-  cs_region r = v->channel == 1
-                    ? (cs_region){first, 2 * w.channels, w.columns, 2 * v->column, w.rows, 2 * v->row}
-                    : (cs_region){first, 2 * w.columns, w.rows, 2 * v->row, w.channels, 2 * v->channel};
+  const char *first = cs_element_at(v, dtype, w.at, w.channel);
+  const int64_t bytes = cs_element_bytes(dtype);
+  cs_region r =
+      v->channel == 1
+          ? (cs_region){first, bytes * w.channels, w.columns, bytes * v->column, w.rows, bytes * v->row}
+          : (cs_region){first, bytes * w.columns, w.rows, bytes * v->row, w.channels, bytes * v->channel};
   if (r.run_step == r.length) {
     r.length *= r.runs;
     r.runs = 1;
@@ -39,9 +41,10 @@ static window with_halo(const cs_conv3d *p, window w) {
 static void expect_frame(cs_prefetcher *prefetcher, const cs_conv3d *p, const cs_item *item,
                          int64_t stream_frame, int64_t channel, int64_t end_channel) {
   const cs_volume frame = cs_stream_volume(p, stream_frame);
-  expect(prefetcher, &frame, with_halo(p, window_of(item, 0, channel, end_channel)));
+  expect(prefetcher, &frame, p->dtype, with_halo(p, window_of(item, 0, channel, end_channel)));
   if (stream_frame >= p->size.frame)
-    expect(prefetcher, &p->cache_out, window_of(item, stream_frame - p->size.frame, channel, end_channel));
+    expect(prefetcher, &p->cache_out, p->dtype,
+           window_of(item, stream_frame - p->size.frame, channel, end_channel));
 }
 
 /* Spreads the lines over all steps of the panel's products. */
@@ -61,8 +64,8 @@ void cs_plan_prefetches(const cs_conv3d_job *job, const cs_item *item, const cs_
   const int64_t width = job->micro->channels, depth = cs_block_channels(job->micro);
   const window outputs = window_of(item, frame, panel * width, cs_min((panel + 1) * width, p->out_channels));
   *prefetcher = (cs_prefetcher){0};
-  expect(prefetcher, &p->residual, outputs);
-  expect(prefetcher, &p->y, outputs);
+  expect(prefetcher, &p->residual, p->y_dtype, outputs);
+  expect(prefetcher, &p->y, p->y_dtype, outputs);
 
   const int64_t share = panel - item->first_panel, channel = job->blocks * share / item->panels * depth,
                 end_channel = cs_min(job->blocks * (share + 1) / item->panels * depth, p->in_channels);

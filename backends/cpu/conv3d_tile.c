@@ -55,23 +55,25 @@ static void pack_line(const tile *t, const cs_volume *frame, int padded_row, int
     memset(line, 0, (size_t)job->line * CS_BLOCK_WORDS * 4);
     return;
   }
-  _Alignas(64) uint16_t halves[MAX_LINE * CS_BLOCK_WORDS];
-  uint16_t *pixels = job->micro->word_channels == 2 ? (uint16_t *)line : halves;
-  const size_t pixel_bytes = (size_t)depth * 2;
+  _Alignas(64) char halves[MAX_LINE * CS_BLOCK_WORDS * 2];
+  const int64_t pixel_bytes = (int64_t)depth * cs_element_bytes(p->dtype);
+  char *pixels = pixel_bytes == CS_CACHE_LINE ? (char *)line : halves;    /* the second must be widened */
   const int64_t left = t->origin.column - cs_leading_padding(p->columns); /* the column of pixels[0] */
   const int64_t begin = left < 0, end = cs_min(t->columns + CS_HALO, p->columns.size - left);
   const int64_t zeros_from = channels < depth ? 0 : end;
-  memset(pixels + zeros_from * depth, 0, (size_t)(job->line - zeros_from) * pixel_bytes);
-  job->simd->copy((cs_matrix){pixels + begin * depth, depth, 1},
-                  cs_row_at(frame, (cs_coord){t->origin.batch, 0, row, left + begin}, first_channel),
-                  (int)(end - begin), channels);
+  memset(pixels + zeros_from * pixel_bytes, 0, (size_t)((job->line - zeros_from) * pixel_bytes));
+  job->simd->copy(
+      (cs_matrix){pixels + begin * pixel_bytes, depth, 1},
+      cs_row_at(frame, p->dtype, (cs_coord){t->origin.batch, 0, row, left + begin}, first_channel), p->dtype,
+      (int)(end - begin), channels);
   if (begin && cs_copies_border(p->columns))
-    memcpy(pixels, pixels + (cs_source_index(p->columns, 0) - left) * depth, pixel_bytes);
+    memcpy(pixels, pixels + (cs_source_index(p->columns, 0) - left) * pixel_bytes, (size_t)pixel_bytes);
   else if (begin)
-    memset(pixels, 0, pixel_bytes);
+    memset(pixels, 0, (size_t)pixel_bytes);
   if (end < t->columns + CS_HALO && cs_copies_border(p->columns))
-    memcpy(pixels + end * depth, pixels + (cs_source_index(p->columns, p->columns.size + 1) - left) * depth,
-           pixel_bytes);
+    memcpy(pixels + end * pixel_bytes,
+           pixels + (cs_source_index(p->columns, p->columns.size + 1) - left) * pixel_bytes,
+           (size_t)pixel_bytes);
   if (pixels == halves)
     job->simd->widen((float *)line, halves, p->dtype, job->line * depth);
 }
@@ -186,22 +188,23 @@ static void write_output(const tile *t, int64_t frame, int64_t panel) {
   const cs_conv3d_job *job = t->job;
   const cs_conv3d *p = job->p;
   const int width = job->micro->channels, channels = (int)cs_min(width, p->out_channels - panel * width);
-  _Alignas(64) uint16_t halves[MAX_LINE * MAX_PANEL];
-  const cs_matrix line = {halves, width, 1};
+  const convstep_dtype dtype = p->y_dtype;
+  _Alignas(64) char rounded[MAX_LINE * MAX_PANEL * 4];
+  const cs_matrix line = {rounded, width, 1};
   if (channels < width)
-    memset(halves, 0, sizeof halves);
+    memset(rounded, 0, (size_t)t->columns * width * cs_element_bytes(dtype));
   for (int64_t row = 0; row < t->rows; row++) {
     const cs_coord at = {t->origin.batch, frame, t->origin.row + row, t->origin.column};
     if (p->residual.data)
-      job->simd->copy(line, cs_row_at(&p->residual, at, panel * width), t->columns, channels);
-    job->simd->narrow(halves, t->sums + row * job->line * width, p->residual.data ? halves : NULL, p->dtype,
+      job->simd->copy(line, cs_row_at(&p->residual, dtype, at, panel * width), dtype, t->columns, channels);
+    job->simd->narrow(rounded, t->sums + row * job->line * width, p->residual.data ? rounded : NULL, dtype,
                       t->columns * width);
-    job->simd->copy(cs_row_at(&p->y, at, panel * width), line, t->columns, channels);
+    job->simd->copy(cs_row_at(&p->y, dtype, at, panel * width), line, dtype, t->columns, channels);
   }
 }
 
 static void save_carry(const tile *t, int64_t stream_frame) {
-  static uint16_t zero;
+  static uint32_t zero;
   const cs_conv3d *p = t->job->p;
   const cs_volume frame = cs_stream_volume(p, stream_frame), zeros = {.data = &zero};
   const cs_volume *from = frame.data ? &frame : &zeros, *to = &p->cache_out;
@@ -214,8 +217,8 @@ static void save_carry(const tile *t, int64_t stream_frame) {
   for (cs_coord at = {t->origin.batch, 0, rows.begin, columns.begin}; at.row < rows.end;
        at.row += rows_at_once)
     t->job->simd->copy(
-        cs_row_at(to, (cs_coord){at.batch, stream_frame - p->size.frame, at.row, at.column}, 0),
-        cs_row_at(from, at, 0), rows_at_once * width, (int)p->in_channels);
+        cs_row_at(to, p->dtype, (cs_coord){at.batch, stream_frame - p->size.frame, at.row, at.column}, 0),
+        cs_row_at(from, p->dtype, at, 0), p->dtype, rows_at_once * width, (int)p->in_channels);
 }
 
 static tile lay_out(const cs_conv3d_job *job, const cs_item *item, int worker, cs_prefetcher *prefetcher) {

@@ -33,15 +33,15 @@ typedef void cs_task(const void *job, int64_t item, int worker);
 void cs_run_tasks(const convstep_context *context, int workers, int64_t items, cs_task *task,
                   const void *job);
 
-/* A matrix of 16-bit elements; strides in elements. */
+/* A matrix of elements; strides in elements. */
 typedef struct cs_matrix {
-  uint16_t *data;
+  void *data;
   int64_t pixel, channel;
 } cs_matrix;
 
 /* The pixels of a volume from one place on, along W. */
-static inline cs_matrix cs_row_at(const cs_volume *v, cs_coord at, int64_t channel) {
-  return (cs_matrix){cs_at(v, at.batch, channel, at.frame, at.row, at.column), v->column, v->channel};
+static inline cs_matrix cs_row_at(const cs_volume *v, convstep_dtype dtype, cs_coord at, int64_t channel) {
+  return (cs_matrix){cs_element_at(v, dtype, at, channel), v->column, v->channel};
 }
 
 /* Operands are packed in words of four bytes: one fp32 channel, or two bf16 channels. A block is a
@@ -75,10 +75,11 @@ typedef struct cs_microkernel {
 typedef struct cs_simd {
   const cs_microkernel *fma;
   /* Between any strides. */
-  void (*copy)(cs_matrix to, cs_matrix from, int pixels, int channels);
-  /* `count` is a multiple of 16. narrow adds `addend`, if that is not null, before it rounds. */
-  void (*widen)(float *to, const uint16_t *from, convstep_dtype dtype, int count);
-  void (*narrow)(uint16_t *to, const float *from, const uint16_t *addend, convstep_dtype dtype, int count);
+  void (*copy)(cs_matrix to, cs_matrix from, convstep_dtype dtype, int pixels, int channels);
+  /* From `dtype` and to it. `count` is a multiple of 16. narrow adds `addend`, if that is not null, before it
+   * rounds. */
+  void (*widen)(float *to, const void *from, convstep_dtype dtype, int count);
+  void (*narrow)(void *to, const float *from, const void *addend, convstep_dtype dtype, int count);
   /* Winograd's F(2x2, 3x3), for a row of `cells`. See conv3d_tile.c. Steps are in words. */
   void (*to_cells)(uint32_t *cells, int64_t point_step, const uint32_t *inputs, int64_t row_step, int count,
                    int word_channels);

@@ -9,10 +9,11 @@ set(portable_gpus -gencode=arch=compute_80,code=[sm_80,compute_80] -gencode=arch
 list(APPEND portable_gpus -gencode=arch=compute_80,code=[sm_100,sm_120]) # an older driver cannot compile our PTX
 set(hopper_gpus -gencode=arch=compute_90a,code=[sm_90a,compute_90a])
 
-convstep_part(convstep_hopper backends/cuda/hopper/bf16.cu backends/cuda/hopper/f16.cu backends/cuda/hopper/pairs.cu)
+convstep_part(convstep_hopper backends/cuda/hopper/bf16.cu backends/cuda/hopper/f16.cu backends/cuda/hopper/fp32.cu
+    backends/cuda/hopper/pairs.cu)
 target_compile_options(convstep_hopper PRIVATE ${hopper_gpus})
 
-set(cuda_sources conv1d.cu conv1d_plan.c conv3d.c conv3d_pack.cu device.c
+set(cuda_sources conv1d.cu conv1d_plan.c conv3d.c conv3d_pack.cu conv3d_pack_fp32.cu device.c
     hopper/cost.c hopper/plan.c hopper/run.c hopper/schedule.c
     hopper/tensor_maps.c mma/kernel.cu mma/plan.c norm_silu.cu norm_silu_plan.c
     staged/clear.cu staged/cublaslt.c staged/filters.cu staged/inputs.cu

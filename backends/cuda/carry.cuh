@@ -33,7 +33,7 @@ template <class HaloTile> CS_DEVICE Window carry_window(const cs_conv3d &p, cons
 }
 
 // `to` is the tile's carry_window(), moved to the frame and the channels in `from`.
-template <int Threads, class Source>
+template <int Threads, class Bits = uint16_t, class Source>
 CS_DEVICE void write_carry(const cs_conv3d &p, cs_layout layout, const Source &from, const Window &to,
                            int thread) {
   // If the stream has only one frame so far, cache_out's first is absent. No tile loads that frame, so its
@@ -41,10 +41,10 @@ CS_DEVICE void write_carry(const cs_conv3d &p, cs_layout layout, const Source &f
   if (static_cast<int>(p.size.frame) < p.absent_frames) {
     Window absent = to.moved(-1, 0);
     absent.zeros = true;
-    store_window<Threads>(from, absent, layout, thread);
+    store_window<Threads, Bits>(from, absent, layout, thread);
     __syncwarp();
   }
-  store_window<Threads>(from, to, layout, thread);
+  store_window<Threads, Bits>(from, to, layout, thread);
   __syncwarp();
 }
 

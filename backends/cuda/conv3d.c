@@ -25,24 +25,58 @@ cs_layout cs_whole_layout_of(const cs_volume *v, int64_t channels, cs_coord size
   return (layout == CS_PLANAR ? size.column : channels) % ALIGNED_ELEMENTS == 0 ? layout : CS_STRIDED;
 }
 
+static cs_volume volume_in_halves(cs_volume v) {
+  return (cs_volume){v.data, 2 * v.batch, v.channel, 2 * v.frame, 2 * v.row, 2 * v.column};
+}
+
+cs_conv3d cs_in_halves(const cs_conv3d *p) {
+  cs_conv3d halves = *p;
+  if (p->dtype == CONVSTEP_F32) {
+    halves.in_channels *= 2;
+    halves.sources[CS_CACHE] = volume_in_halves(p->sources[CS_CACHE]);
+    halves.sources[CS_X] = volume_in_halves(p->sources[CS_X]);
+    halves.cache_out = volume_in_halves(p->cache_out);
+  }
+  return halves;
+}
+
+cs_layout cs_output_layout(const cs_conv3d *p, const cs_volume *volume) {
+  const cs_volume halves = volume_in_halves(*volume);
+  return cs_writes_fp32(p) ? cs_whole_layout_of(&halves, 2 * p->out_channels, p->size)
+                           : cs_whole_layout_of(volume, p->out_channels, p->size);
+}
+
+static bool has_scales(const cs_weight *weight) { return weight->dtype != weight->x_dtype; }
+
+/* The scales follow the last time tap. */
 cs_filters cs_packed_filters(const cs_weight *weight, void *buffer) {
   const int64_t tap = cs_round_up(weight->out_channels, CS_SWIZZLE_ROWS) * CS_K_BLOCK;
   const int64_t k_block = cs_spatial_taps(weight->taps) * tap;
-  return (cs_filters){
-      buffer, CS_K_BLOCK, tap, k_block, k_block * cs_ceil_div(weight->in_channels, CS_K_BLOCK), true};
+  const int64_t pixel_bytes = (int64_t)weight->in_channels * cs_element_bytes(weight->x_dtype);
+  cs_filters f = {buffer, CS_K_BLOCK, tap, k_block, k_block * cs_ceil_div(pixel_bytes, CS_K_BLOCK_BYTES),
+                  true};
+  if (buffer && has_scales(weight))
+    f.scales = (float *)(f.data + weight->taps.frames * f.set);
+  return f;
 }
 
 static size_t bytes_of_sets(const cs_weight *weight, int sets) {
-  return (size_t)cs_round_up(sets * cs_packed_filters(weight, NULL).set * 2, CS_ALIGNMENT);
+  const int64_t scale_bytes = has_scales(weight) ? weight->out_channels * (int64_t)sizeof(float) : 0;
+  return (size_t)cs_round_up(sets * cs_packed_filters(weight, NULL).set * 2 + scale_bytes, CS_ALIGNMENT);
+}
+
+static cudaError_t launch_preparation(const cs_preparation *p, cs_queue queue) {
+  return p->sets && p->weight.dtype == CONVSTEP_F32 ? cs_launch_fp32_preparation(p, queue)
+                                                    : cs_launch_preparation(p, queue);
 }
 
 size_t cs_filters_bytes(const cs_weight *weight, int sets) {
   const cs_volume *view = &weight->view;
   const cs_taps taps = weight->taps;
   const cs_coord size = {weight->out_channels, taps.frames, taps.rows, taps.columns};
-  /* A layer with a handful of filters runs a fifth faster if they are packed. */
-  const bool in_place = sets == taps.frames && weight->in_channels % CS_K_BLOCK == 0 &&
-                        weight->out_channels >= CS_SWIZZLE_ROWS &&
+  /* fp32 must be rounded first. A layer with a handful of filters runs a fifth faster if they are packed. */
+  const bool in_place = weight->dtype != CONVSTEP_F32 && sets == taps.frames &&
+                        weight->in_channels % CS_K_BLOCK == 0 && weight->out_channels >= CS_SWIZZLE_ROWS &&
                         cs_layout_of(view, weight->in_channels, size) == CS_CHANNELS_LAST &&
                         view->row == taps.columns * view->column;
   return weight->format || in_place ? 0 : bytes_of_sets(weight, sets);
@@ -57,7 +91,7 @@ cudaError_t cs_prepare_filters(const cs_weight *weight, int sets, void *workspac
   else
     *filters = (cs_filters){view->data, view->batch, view->column, CS_K_BLOCK, view->frame};
   const cs_preparation preparation = {*weight, *filters, packs ? sets : 0, flag_count, flags};
-  return packs || flag_count ? cs_launch_preparation(&preparation, queue) : cudaSuccess;
+  return packs || flag_count ? launch_preparation(&preparation, queue) : cudaSuccess;
 }
 
 static int sets_of(const cs_weight *weight) {
@@ -74,7 +108,7 @@ static convstep_status pack(const convstep_context *context, const cs_kernel *ke
   const cs_preparation preparation = {*weight, cs_packed_filters(weight, buffer), sets_of(weight)};
   cs_visit visit;
   CS_TRY(cs_cuda_enter(context, stream, &visit));
-  return cs_cuda_leave(&visit, "packing", cs_launch_preparation(&preparation, visit.queue));
+  return cs_cuda_leave(&visit, "packing", launch_preparation(&preparation, visit.queue));
 }
 
 const cs_packing cs_cuda_packing = {packed_bytes, pack};

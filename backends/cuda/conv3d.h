@@ -12,6 +12,15 @@ extern "C" {
  * 64 bytes, and one row of an operand in shared memory. */
 enum { CS_K_BLOCK = 32, CS_K_BLOCK_BYTES = 64 };
 
+/* To the kernels an fp32 channel of x or of a cache is two 16-bit channels, its halves. Channels-last pixels
+ * then load, pad and carry like any others, and a K-block holds 16 TF32 operands. This returns the problem
+ * with in_channels and those tensors' strides counted so. Only the even channels have an address: the odd
+ * half always follows at once. */
+cs_conv3d cs_in_halves(const cs_conv3d *p);
+
+/* An fp32 weight makes an fp32 y, whether x is fp32 or fp16. */
+CS_INLINE bool cs_writes_fp32(const cs_conv3d *p) { return p->weight.dtype == CONVSTEP_F32; }
+
 /* ---- Weights ---- */
 
 /* Weights as the kernels read them: each K-block contiguous and aligned, and these strides in elements.
@@ -22,6 +31,9 @@ typedef struct cs_filters {
   uint16_t *data;
   int64_t out_channel, tap, k_block, set;
   bool swizzled;
+  /* For fp16 x, an fp32 weight is packed as fp16, each filter scaled into its range by a power of two. These
+   * undo that, by output channel. Else null. */
+  float *scales;
 } cs_filters;
 
 enum { CS_SWIZZLE_ROWS = 8 };
@@ -48,6 +60,7 @@ typedef struct cs_preparation {
 } cs_preparation;
 
 cudaError_t cs_launch_preparation(const cs_preparation *preparation, cs_queue queue);
+cudaError_t cs_launch_fp32_preparation(const cs_preparation *preparation, cs_queue queue);
 
 /* Packs into `workspace` if cs_filters_bytes() says so, clears the flags, and describes the result. */
 cudaError_t cs_prepare_filters(const cs_weight *weight, int sets, void *workspace, unsigned *flags,
@@ -65,6 +78,9 @@ cs_layout cs_layout_of(const cs_volume *volume, int64_t channels, cs_coord size)
 
 /* The same, but strided unless the contiguous dimension also ends on a multiple of 16 bytes. */
 cs_layout cs_whole_layout_of(const cs_volume *volume, int64_t channels, cs_coord size);
+
+/* Of y or of the residual. In fp32 it is never planar, since that would gain nothing. */
+cs_layout cs_output_layout(const cs_conv3d *p, const cs_volume *volume);
 
 /* Planar pixels move in aligned vectors that start at a tile's first output column. Without column padding,
  * that is the source's column 1, which is not aligned: so a planar source then counts as strided. */

@@ -45,6 +45,18 @@ struct F32 {
   static CS_DEVICE Bits round(float value) { return __float_as_uint(value); }
 };
 
+// Tensor cores read fp32 as TF32 by dropping its last 13 bits. Rounding first gives them under half the
+// error.
+CS_DEVICE uint32_t round_to_tf32(uint32_t bits) {
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+  return bits;
+}
+
+CS_DEVICE Vec128 round_to_tf32(const Vec128 &vec) {
+  return {{round_to_tf32(vec.word[0]), round_to_tf32(vec.word[1]), round_to_tf32(vec.word[2]),
+           round_to_tf32(vec.word[3])}};
+}
+
 // Calls f(Type{}) for a type that is known only at run time.
 template <class F> __host__ CS_DEVICE auto with_type(convstep_dtype dtype, F f) {
   return dtype == CONVSTEP_BF16 ? f(Bf16{}) : dtype == CONVSTEP_F16 ? f(F16{}) : f(F32{});

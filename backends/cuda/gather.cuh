@@ -35,27 +35,32 @@ CS_DEVICE Vec128 join_halves(const uint32_t *words, bool high) {
 
 // One pixel's K-block, an element to a register, so that all its loads are in flight at once. With a warp's
 // lanes along W, the loads from an NCDHW tensor coalesce.
-struct GatheredPixel {
-  uint32_t elements[CS_K_BLOCK];
+template <class Bits> struct GatheredPixel {
+  static constexpr int kHalves = sizeof(Bits) / 2; // of an element: see cs_in_halves()
+  uint32_t elements[CS_K_BLOCK / kHalves];
 
   // Channels from `channels` on are zeros, as are all of a null pixel's.
   CS_DEVICE void load(const uint16_t *pixel, int64_t stride, int channels) {
+    const auto next = [&] { return kHalves == 1 ? load_element(pixel) : load_word(pixel); };
     if (pixel && channels >= CS_K_BLOCK) {
       CS_UNROLL
-      for (int i = 0; i < CS_K_BLOCK; i++, advance(pixel, stride))
-        elements[i] = load_element(pixel);
+      for (int i = 0; i < CS_COUNT(elements); i++, advance(pixel, kHalves * stride))
+        elements[i] = next();
     } else {
       const int present = pixel ? channels : 0;
       CS_UNROLL
-      for (int i = 0; i < CS_K_BLOCK; i++, advance(pixel, stride))
-        elements[i] = i < present ? load_element(pixel) : 0;
+      for (int i = 0; i < CS_COUNT(elements); i++, advance(pixel, kHalves * stride))
+        elements[i] = kHalves * i < present ? next() : 0;
     }
   }
 
   template <class HaloTile> CS_DEVICE void store(const HaloTile &to, int row, int column) const {
     CS_UNROLL
-    for (int channel = 0; channel < CS_K_BLOCK; channel += kVecElements)
-      store_shared(to.address(row, column, channel), join_halves(elements + channel, false));
+    for (int channel = 0; channel < CS_K_BLOCK; channel += kVecElements) {
+      const uint32_t *from = elements + channel / kHalves;
+      store_shared(to.address(row, column, channel),
+                   kHalves == 1 ? join_halves(from, false) : Vec128{{from[0], from[1], from[2], from[3]}});
+    }
   }
 };
 

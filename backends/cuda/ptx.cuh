@@ -59,6 +59,13 @@ CS_DEVICE uint32_t load_element(const uint16_t *from) {
   return element;
 }
 
+// An fp32 element, as the two halves from `from` on.
+CS_DEVICE uint32_t load_word(const uint16_t *from) {
+  uint32_t word;
+  asm volatile("ld.global.b32 %0, [%1];" : "=r"(word) : "l"(from) : "memory");
+  return word;
+}
+
 CS_DEVICE Vec128 load_vec(const uint16_t *from) {
   Vec128 vec;
   asm volatile("ld.global.v4.b32 {%0,%1,%2,%3}, [%4];"
@@ -71,6 +78,10 @@ CS_DEVICE Vec128 load_vec(const uint16_t *from) {
 // The low half of `word`.
 CS_DEVICE void store_element(uint16_t *to, uint32_t word) {
   asm volatile("st.global.u16 [%0], %1;" ::"l"(to), "r"(word) : "memory");
+}
+
+CS_DEVICE void store_word(uint16_t *to, uint32_t word) {
+  asm volatile("st.global.b32 [%0], %1;" ::"l"(to), "r"(word) : "memory");
 }
 
 CS_DEVICE Vec128 load_shared(uint32_t address) {

@@ -101,8 +101,9 @@ CS_DEVICE void store_transposed(const Source &from, const Window &to, int thread
 }
 
 // To any strides, from a halo tile. Lanes lie along W, and each walks down the rows with eight channels.
-template <int Threads, class Source>
+template <int Threads, class Bits, class Source>
 CS_DEVICE void store_elements(const Source &from, const Window &to, int thread) {
+  constexpr int kHalves = sizeof(Bits) / 2; // of an element: see cs_in_halves()
   constexpr int kWidth = Source::kColumns - CS_HALO, kItems = kWidth * kVecsPerPixel;
 #pragma unroll 1
   for (unsigned i = thread; i < (to.width() > kWidth ? 2 * kItems : kItems); i += Threads) {
@@ -122,9 +123,9 @@ CS_DEVICE void store_elements(const Source &from, const Window &to, int thread) 
         next = load(min(row + 1, Source::kRows - 1)); // a row ahead, to hide its latency
         uint16_t *element = out;
         CS_UNROLL
-        for (int c = 0; c < kVecElements; c++, advance(element, to.tensor->channel))
+        for (int c = 0; c < kVecElements; c += kHalves, advance(element, kHalves * to.tensor->channel))
           if (c < count)
-            store_element(element, vec.word[c / 2] >> c % 2 * 16);
+            (kHalves == 1 ? store_element : store_word)(element, vec.word[c / 2] >> c % 2 * 16);
       }
     };
     if (channels >= kVecElements)
@@ -136,14 +137,14 @@ CS_DEVICE void store_elements(const Source &from, const Window &to, int thread) 
 
 // `layout` is the tensor's. Only a halo tile's 32 channels can change their layout on the way; for any other
 // source the caller sees to it that the two agree.
-template <int Threads, class Source>
+template <int Threads, class Bits = uint16_t, class Source>
 CS_DEVICE void store_window(const Source &from, const Window &to, cs_layout layout, int thread) {
   if constexpr (Source::kChannels == CS_K_BLOCK) {
-    if constexpr (Source::kStoresPlanar)
+    if constexpr (Source::kStoresPlanar && sizeof(Bits) == 2)
       if (layout == CS_PLANAR && !to.zeros)
         return store_transposed<Threads>(from, to, thread);
     if (layout != CS_CHANNELS_LAST)
-      return store_elements<Threads>(from, to, thread);
+      return store_elements<Threads, Bits>(from, to, thread);
   }
   store_vecs<Threads>(from, to, thread);
 }

@@ -42,17 +42,18 @@ static cs_volume dense_weight(const cs_weight *weight) {
 }
 
 static size_t packed_bytes(const cs_kernel *kernel, const cs_weight *weight) {
-  return (size_t)(weight->out_channels * dense_weight(weight).batch) * sizeof(uint16_t);
+  return (size_t)(weight->out_channels * dense_weight(weight).batch * cs_element_bytes(weight->dtype));
 }
 
 static convstep_status pack(const convstep_context *context, const cs_kernel *kernel, const cs_weight *weight,
                             void *buffer, void *stream) {
-  uint16_t *next = buffer;
+  int64_t next = 0;
   for (int64_t o = 0; o < weight->out_channels; o++)
     for (int64_t i = 0; i < weight->in_channels; i++)
       for (int index = 0; index < cs_count_taps(weight->taps); index++) {
         const cs_tap tap = cs_tap_at(weight->taps, index);
-        *next++ = *cs_at(&weight->view, o, i, tap.frame, tap.row, tap.column);
+        cs_move(buffer, weight->dtype, next++, weight->view.data, weight->dtype,
+                cs_offset(&weight->view, o, i, tap.frame, tap.row, tap.column));
       }
   return CONVSTEP_OK;
 }
@@ -69,27 +70,31 @@ cs_block cs_block_at(cs_coord size, int64_t channels, int64_t index) {
 
 cs_pixel cs_stream_pixel(const cs_conv3d *p, cs_coord in_stream) {
   const cs_volume frame = cs_stream_volume(p, in_stream.frame);
-  return (cs_pixel){frame.data ? cs_at(&frame, in_stream.batch, 0, 0, in_stream.row, in_stream.column) : NULL,
-                    frame.channel};
+  const cs_coord in_frame = {in_stream.batch, 0, in_stream.row, in_stream.column};
+  return (cs_pixel){frame.data ? cs_element_at(&frame, p->dtype, in_frame, 0) : NULL, frame.channel};
 }
 
-cs_pixel cs_tap_pixel(const cs_conv3d *p, cs_coord at, cs_tap tap) {
-  const int h = cs_source_index(p->rows, (int)at.row + tap.row);
-  const int w = cs_source_index(p->columns, (int)at.column + tap.column);
-  return h < 0 || w < 0 ? (cs_pixel){0}
-                        : cs_stream_pixel(p, (cs_coord){at.batch, at.frame + tap.frame, h, w});
+void cs_find_pixels(const cs_conv3d *p, const cs_block *block, cs_tap tap, cs_pixel *pixels) {
+  for (int n = 0; n < block->pixels; n++) {
+    const cs_coord at = block->at[n];
+    const int h = cs_source_index(p->rows, (int)at.row + tap.row);
+    const int w = cs_source_index(p->columns, (int)at.column + tap.column);
+    pixels[n] =
+        h < 0 || w < 0 ? (cs_pixel){0} : cs_stream_pixel(p, (cs_coord){at.batch, at.frame + tap.frame, h, w});
+  }
 }
 
 void cs_load_factors(const cs_conv3d *p, const cs_block *block, cs_tap tap, const cs_pixel *pixels,
                      int64_t first_in_channel, cs_factors *factors) {
   const cs_volume weight = p->weight.format ? dense_weight(&p->weight) : p->weight.view;
-  const convstep_dtype dtype = p->dtype;
+  const convstep_dtype dtype = p->dtype, weight_dtype = p->weight.dtype;
   const int count = factors->count = (int)cs_min(CS_RUN_CHANNELS, p->in_channels - first_in_channel);
   memset(factors->weights, 0, (size_t)count * sizeof factors->weights[0]);
   for (int o = 0; o < block->channels; o++) {
-    const uint16_t *filter = cs_at(&weight, block->first_channel + o, 0, tap.frame, tap.row, tap.column);
+    const cs_coord at = {block->first_channel + o, tap.frame, tap.row, tap.column};
+    const void *filter = cs_element_at(&weight, weight_dtype, at, 0);
     for (int i = 0; i < count; i++)
-      factors->weights[i][o] = cs_load(filter, dtype, (first_in_channel + i) * weight.channel);
+      factors->weights[i][o] = cs_load(filter, weight_dtype, (first_in_channel + i) * weight.channel);
   }
   for (int i = 0; i < count; i++)
     for (int n = 0; n < block->pixels; n++)
@@ -105,8 +110,7 @@ CS_WIDEST_VECTORS static void add_products(float *restrict sums, const cs_factor
 
 static void add_tap(const cs_conv3d *p, const cs_block *block, cs_tap tap, float sums[][CS_BLOCK_CHANNELS]) {
   cs_pixel pixels[CS_BLOCK_PIXELS];
-  for (int n = 0; n < block->pixels; n++)
-    pixels[n] = cs_tap_pixel(p, block->at[n], tap);
+  cs_find_pixels(p, block, tap, pixels);
   for (int64_t i = 0; i < p->in_channels; i += CS_RUN_CHANNELS) {
     cs_factors factors;
     cs_load_factors(p, block, tap, pixels, i, &factors);
@@ -140,8 +144,11 @@ static void copy_carry(const cs_conv3d *p) {
     const cs_pixel pixel =
         cs_stream_pixel(p, (cs_coord){at.batch, p->size.frame + at.frame, at.row, at.column});
     for (int64_t i = 0; i < p->in_channels; i++)
-      *cs_at(&p->cache_out, at.batch, i, at.frame, at.row, at.column) =
-          pixel.data ? pixel.data[i * pixel.stride] : 0;
+      if (pixel.data)
+        cs_move(cs_element_at(&p->cache_out, p->dtype, at, i), p->dtype, 0, pixel.data, p->dtype,
+                i * pixel.stride);
+      else
+        cs_store_in_clip(&p->cache_out, p->dtype, at, i, 0);
   }
 }
 

@@ -51,14 +51,14 @@ static inline cs_loop cs_block_loop(const cs_conv3d *p, cs_task *task) {
 
 /* The channels of one input pixel. Null data: padding or history that is zero. */
 typedef struct cs_pixel {
-  const uint16_t *data;
+  const void *data;
   int64_t stride;
 } cs_pixel;
 
 cs_pixel cs_stream_pixel(const cs_conv3d *p, cs_coord in_stream);
 
-/* The pixel that the output at `at` reads through `tap`. */
-cs_pixel cs_tap_pixel(const cs_conv3d *p, cs_coord at, cs_tap tap);
+/* The pixel that each of a block's outputs reads through `tap`. */
+void cs_find_pixels(const cs_conv3d *p, const cs_block *block, cs_tap tap, cs_pixel *pixels);
 
 /* What a block multiplies for one tap and a run of input channels, widened to fp32. */
 enum { CS_RUN_CHANNELS = 64 };
@@ -84,7 +84,7 @@ static inline float cs_bias_of(const cs_conv3d *p, int64_t o) {
 }
 
 static inline float cs_residual_of(const cs_conv3d *p, cs_coord at, int64_t o) {
-  return cs_load(cs_at(&p->residual, at.batch, o, at.frame, at.row, at.column), p->dtype, 0);
+  return cs_load(cs_element_at(&p->residual, p->weight.dtype, at, o), p->weight.dtype, 0);
 }
 
 static inline void cs_store_in_clip(const cs_volume *y, convstep_dtype dtype, cs_coord at, int64_t channel,

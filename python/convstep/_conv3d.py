@@ -111,7 +111,12 @@ def _output_side(side: int, padding: int) -> int:
 
 
 def _outputs(
-    x: Tensor, out_channels: int, row_padding: int, column_padding: int, return_cache: bool
+    x: Tensor,
+    y_type: torch.dtype,
+    out_channels: int,
+    row_padding: int,
+    column_padding: int,
+    return_cache: bool,
 ) -> tuple[Tensor, Tensor]:
     batch, channels, frames, height, width = x.shape
     shape = (
@@ -121,7 +126,7 @@ def _outputs(
         _output_side(height, row_padding),
         _output_side(width, column_padding),
     )
-    y = empty_clip_like(x, shape, torch.float32 if is_unrounded() else x.dtype)
+    y = empty_clip_like(x, shape, y_type)
     return y, empty_clip_like(x, (batch, channels, 2 if return_cache else 0, height, width), x.dtype)
 
 
@@ -145,7 +150,8 @@ def _step(
             raise ValueError("weight was packed by another process: pack it again")
         record, out_channels, size = _formats[packed_format]
         weight = _packed_bytes(weight, size)
-    y, cache_out = _outputs(x, out_channels, row_padding, column_padding, return_cache)
+    y_type = torch.float32 if weight.dtype == torch.float32 or is_unrounded() else x.dtype
+    y, cache_out = _outputs(x, y_type, out_channels, row_padding, column_padding, return_cache)
     launch(
         _native.conv3d,
         x,
@@ -212,11 +218,13 @@ def causal_conv3d_cache_step(
     """A causal 3 x 3 x 3 convolution of one chunk of a stream. Returns `y` and the next chunk's cache.
 
     Args:
-        x: (B, Cin, Tc, H, W) in bfloat16 or float16, with any strides.
+        x: (B, Cin, Tc, H, W) in bfloat16, float16 or float32, with any strides. CUDA multiplies float32 as
+            TF32, whatever PyTorch's settings.
         cache: the 0 to 2 frames before `x`, oldest first.
         weight: (Cout, Cin, 3 or 1, 3, 3), or the result of `pack_weight`. With one time tap each frame is
-            convolved on its own: `cache` must be None, and so is the one returned.
-        bias: (Cout), in the type of `x` or in float32.
+            convolved on its own: `cache` must be None, and so is the one returned. It has the type of `x`,
+            or beside float16 may be float32 and unpacked. `y` and `residual` have the weight's type.
+        bias: (Cout), in the weight's type or in float32.
         history: what stands in for missing frames: "zeros", or "replicate" for the oldest one given.
         padding: what lies outside the frame: "zeros", "replicate" or "reflect", as in `F.pad`. With "none",
             `x` and the caches include a border of one pixel, and `y` is two smaller. A tuple gives the modes

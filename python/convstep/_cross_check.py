@@ -12,7 +12,7 @@ from . import _native, vllm
 from ._conv1d import causal_conv1d_decode_step, causal_conv1d_update
 from ._conv3d import MATH, PackedWeight, causal_conv3d_cache_step
 from ._norm import group_norm_silu, norm_silu
-from ._runtime import CPU, CUDA, SLACK, VALUES, Forced, choose, forced, open_context
+from ._runtime import CPU, CUDA, SLACK, TF32_SLACK, VALUES, Forced, choose, forced, open_context
 from ._verdict import CrossCheck, Expected, KernelResult, Outputs, flaw_of
 
 CONV3D, CONV1D, NORM_SILU, GROUP_NORM_SILU = range(4)
@@ -164,12 +164,16 @@ def cross_check(
     values, carry = call.on(VALUES, HOST)
     x = call.tensors["x"]
     math = choose("math", options.get("math", "exact"), MATH)
-    expected = Expected(OPERATIONS[op], math, x.dtype, values, call.on(SLACK, HOST).y, carry)
+    dtype = call.tensors["weight"].dtype if op is causal_conv3d_cache_step else x.dtype
+    on_cpu = on_gpu = Expected(OPERATIONS[op], math, dtype, values, call.on(SLACK, HOST).y, carry)
 
     results: list[KernelResult] = []
     if torch.cuda.is_available():
         gpu = x.device if x.is_cuda else torch.device("cuda", torch.cuda.current_device())
-        results += _check_kernels(call, expected, CUDA, gpu)
-    results += _check_kernels(call, expected, CPU, HOST)
+        if op is causal_conv3d_cache_step and dtype == torch.float32:
+            on_gpu = Expected(CONV3D, math, dtype, values, call.on(TF32_SLACK, HOST).y, carry, is_tf32=True)
+        results += _check_kernels(call, on_gpu, CUDA, gpu)
+    results += _check_kernels(call, on_cpu, CPU, HOST)
+    expected = on_gpu if x.is_cuda else on_cpu
     results += (_check_candidate(call, expected, str(name), each) for name, each in candidates.items())
     return CrossCheck(op.__name__, expected.gate(), tuple(results))

@@ -128,13 +128,14 @@ Index: TypeAlias = tuple[int, ...]
 Faults: TypeAlias = tuple[int, Index, Index, Index, float, float]
 Verdict: TypeAlias = tuple[bool, float, float, str, Faults, Faults]
 
-def open_oracle(slack: bool, threads: int, /) -> Context: ...
+def open_oracle(oracle: int, threads: int, /) -> Context: ...
 def gate(y: Tensor, math: int, /) -> float:
     """The table's gate for a result of this type."""
 
 def judge(
     operation: int,
     math: int,
+    is_tf32: bool,
     y: Tensor,
     carry: Tensor | None,
     values: Tensor,

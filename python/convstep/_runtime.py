@@ -31,8 +31,10 @@ class Forced(NamedTuple):
     kernel: str
 
 
-VALUES, SLACK = Forced(REFERENCE, "values"), Forced(REFERENCE, "slack")
-"""The oracles of a verdict. Both write y in float32."""
+ORACLES = VALUES, SLACK, TF32_SLACK = [
+    Forced(REFERENCE, name) for name in ("values", "slack", "TF32's slack")
+]
+"""The oracles of a verdict, in the order of cs_oracle. All write y in float32."""
 
 forced: ContextVar[Forced | Callable[..., None] | None] = ContextVar("convstep.forced", default=None)
 """What takes the usual kernel's place: cross_check's choice, or a rehearsal of the step."""
@@ -56,7 +58,7 @@ def launch(step: Callable[..., None], x: Tensor, *others: Any) -> None:
     elif not isinstance(choice, Forced):
         choice(step, x, *others)
     elif choice.backend == REFERENCE:
-        step(open_oracle(choice is SLACK, torch.get_num_threads()), 0, x, *others)
+        step(open_oracle(ORACLES.index(choice), torch.get_num_threads()), 0, x, *others)
     else:
         step(*place(x, kernel=choice.kernel), x, *others)
 
@@ -67,7 +69,7 @@ def workspace_on(x: Tensor) -> Callable[[int], Tensor]:
 
 
 def is_unrounded() -> bool:
-    return not is_dynamo_compiling() and forced.get() in (VALUES, SLACK)
+    return not is_dynamo_compiling() and forced.get() in ORACLES
 
 
 def is_recorded() -> bool:

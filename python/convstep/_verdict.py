@@ -114,14 +114,15 @@ class Expected:
         values: Tensor,
         slack: Tensor,
         carry: Tensor | None,
+        is_tf32: bool = False,
     ) -> None:
-        self.operation, self.math, self.dtype = operation, math, dtype
+        self.operation, self.math, self.dtype, self.is_tf32 = operation, math, dtype, is_tf32
         self.values, self.slack = _dense(values), _dense(slack)
         self.carry = None if carry is None else _dense(carry)
 
     def _verdict(self, y: Tensor, carry: Tensor | None) -> "_native.Verdict":
         return _native.judge(
-            self.operation, self.math, y, carry, y.float(), self.values, self.slack, self.carry
+            self.operation, self.math, self.is_tf32, y, carry, y.float(), self.values, self.slack, self.carry
         )
 
     def gate(self) -> float:

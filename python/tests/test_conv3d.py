@@ -40,6 +40,25 @@ def test_options(device, dtype):
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, LAST])
+@pytest.mark.parametrize("x_type", [torch.float32, torch.float16])
+def test_an_fp32_weight_gives_an_fp32_y(device, x_type, layout):
+    x, cache, weight, bias = conv3d_data(device, (2, 24, 40, 3, 9, 21), dtype=torch.float32)
+    x, cache = (each.to(x_type, memory_format=layout) for each in (x, cache))
+    residual = normal(2, 40, 3, 9, 21, device=device, scale=0.1, dtype=torch.float32)
+    y, cache_out = step(x, cache, weight, bias, residual=residual)
+    want = oracles.conv3d(x.cpu(), cache.cpu(), weight.cpu(), bias.cpu(), residual=residual.cpu())[0]
+    assert y.dtype == torch.float32
+    assert oracles.error(y, want) <= (5e-4 if y.is_cuda else 1e-5)
+    assert torch.equal(cache_out, x[:, :, 1:])
+    assert convstep.cross_check(step, x, cache, weight, bias, residual=residual)
+    if x_type == torch.float32:
+        assert torch.equal(step(x, cache, convstep.pack_weight(weight), bias, residual=residual)[0], y)
+    else:
+        with pytest.raises(TypeError, match="packed_weight is fp32, expected fp16"):
+            step(x, cache, convstep.pack_weight(weight), bias)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, LAST])
 def test_every_padding_of_each_axis(device, layout):
     x, cache, weight, bias = conv3d_data(device, (1, 16, 24, 2, 19, 40))
     x, cache = x.contiguous(memory_format=layout), cache.contiguous(memory_format=layout)
@@ -96,7 +115,7 @@ def test_an_empty_batch(device):
 @pytest.mark.parametrize(
     ("name", "spoil", "kind", "message"),
     [
-        ("x", lambda x: x.float(), TypeError, "x is fp32"),
+        ("x", lambda x: x.float(), TypeError, "weight is bf16, expected fp32"),
         ("x", lambda x: x.double(), TypeError, "x is torch.float64"),
         ("x", lambda x: x[0], ValueError, "x has shape"),
         ("x", lambda x: x.tolist(), TypeError, "x is a list"),

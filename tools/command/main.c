@@ -42,19 +42,15 @@ static const convstep_operation *operation_named(const char *word) {
   return NULL;
 }
 
-/* A set has shapes of conv3d and conv1d. conv1d alone takes fp32. */
+/* A set has shapes of conv3d and conv1d. */
 static bool add_set(request *r, const char *name, uint64_t seed, unsigned operations) {
   static request set;
   set.shape_count = 0;
   if (!add_shape_set(&set, name, seed))
     return false;
-  const bool only_conv1d = !operations && r->conv3d.dtype == CONVSTEP_F32;
-  if (only_conv1d)
-    (void)fprintf(stderr, "convstep: conv3d takes no fp32, so its shapes of '%s' are left out\n", name);
   for (const shape *s = set.shapes; s < set.shapes + set.shape_count; s++) {
     const int64_t *n = s->sizes;
-    if (s->operation == CONVSTEP_CONV1D || !only_conv1d)
-      *next_shape(r) = *s;
+    *next_shape(r) = *s;
     if (s->operation == CONVSTEP_CONV3D && operations >> CONVSTEP_NORM_SILU & 1)
       *next_shape(r) = (shape){CONVSTEP_NORM_SILU, {n[0], n[1], n[3], n[4], n[5]}};
   }

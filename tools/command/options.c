@@ -26,6 +26,7 @@ const char USAGE[] =
     "  --weight-dtype bf16|fp16|fp32         --full             (compare all outputs, never a sample)\n"
     "      (of conv1d's weight and bias,     --no-bias\n"
     "      conv3d's bias, and gamma)         --in-place         (over x, the state or the residual)\n"
+    "      (fp32 beside fp16: conv3d's weight and y too)\n"
     "for conv3d:\n"
     "  --math exact|fast                     --packed           (weights packed beforehand)\n"
     "  --padding MODE[,MODE for columns]     --residual\n"
@@ -106,6 +107,7 @@ static void complete(request *r) {
   rows->state_dtype = given['S'] ? rows->state_dtype : clip->dtype;
   rows->weight_dtype = given['W'] ? rows->weight_dtype : clip->dtype;
   clip->fp32_bias = r->norm.fp32_gamma = rows->weight_dtype == CONVSTEP_F32;
+  clip->fp32_weight = clip->fp32_bias && clip->dtype == CONVSTEP_F16;
   clip->residual_in_place = clip->with_residual && rows->in_place;
   if (rows->speculative && !given['x']) /* or else no row's drafts would fit */
     rows->extra_columns = (int)cs_max(rows->tokens - 1, 0);

@@ -32,7 +32,7 @@ trial conv3d_trial(const conv3d_case *c) {
                               .math = c->math,
                               .has_column_padding = c->has_column_padding,
                               .column_padding = c->column_padding};
-  const convstep_dtype dtype = or_bf16(c->dtype);
+  const convstep_dtype dtype = or_bf16(c->dtype), y_dtype = c->fp32_weight ? CONVSTEP_F32 : dtype;
   const int64_t output[] = {c->batch, c->out_channels, c->frames, c->height, c->width};
   int64_t frames[] = {c->batch, c->in_channels, c->frames, with_border(c->height, c->padding),
                       with_border(c->width, c->has_column_padding ? c->column_padding : c->padding)};
@@ -42,14 +42,14 @@ trial conv3d_trial(const conv3d_case *c) {
   frames[2] = time_taps - 1 - c->missing_frames;
   if (frames[2] > 0)
     a->cache = input(&t, dtype, 5, frames, c->cache, c->data, 1, 2);
-  a->weight = input(&t, dtype, 5, (int64_t[]){c->out_channels, c->in_channels, time_taps, 3, 3}, c->weight,
+  a->weight = input(&t, y_dtype, 5, (int64_t[]){c->out_channels, c->in_channels, time_taps, 3, 3}, c->weight,
                     c->data, 1 / sqrtf((float)(9 * time_taps * c->in_channels)), 3);
   if (!c->no_bias)
-    a->bias = input(&t, c->fp32_bias ? CONVSTEP_F32 : dtype, 1, &c->out_channels,
+    a->bias = input(&t, c->fp32_bias ? CONVSTEP_F32 : y_dtype, 1, &c->out_channels,
                     c->weight == FAR ? DENSE : c->weight, c->data, 0.1F, 4);
   if (c->with_residual || c->residual_in_place)
-    a->residual = input(&t, dtype, 5, output, c->residual, c->data, 1, 5);
-  a->y = c->residual_in_place ? overwrite(&t, a->residual) : trial_tensor(&t, dtype, 5, output, c->y, true);
+    a->residual = input(&t, y_dtype, 5, output, c->residual, c->data, 1, 5);
+  a->y = c->residual_in_place ? overwrite(&t, a->residual) : trial_tensor(&t, y_dtype, 5, output, c->y, true);
   frames[2] = 2;
   if (!c->no_carry && !c->per_frame)
     a->cache_out = trial_tensor(&t, dtype, 5, frames, c->cache_out, true);

@@ -129,6 +129,7 @@ sample observe(const trial *t, const sample *expected) {
   const convstep_tensor *y = output_of(t->operation, &args), *carry = carry_of(t->operation, &args);
   sample s = *expected;
   s.owns_slack = false;
+  s.layout.is_tf32 = s.tf32_slack && t->ran_on_cuda;
   allocate_results(&s);
   void *values = s.values, *bits = s.carry;
   for (int i = 0; i < s.layout.y.window_count; i++) {
@@ -142,8 +143,10 @@ sample observe(const trial *t, const sample *expected) {
 void sample_free(sample *s) {
   free(s->values);
   free(s->carry);
-  if (s->owns_slack)
+  if (s->owns_slack) {
     free(s->slack);
+    free(s->tf32_slack);
+  }
 }
 
 /* ---- Asking the reference ---- */
@@ -219,6 +222,10 @@ sample expect_on(const trial *t, bool whole, int threads) {
   s.owns_slack = true;
   consult(CS_VALUES, threads, t, &s, s.values, s.carry);
   consult(CS_SLACK, threads, t, &s, s.slack, NULL);
+  if (t->operation == CONVSTEP_CONV3D && s.layout.y.dtype == CONVSTEP_F32) {
+    s.tf32_slack = allocate((size_t)s.value_count, sizeof(float));
+    consult(CS_TF32_SLACK, threads, t, &s, s.tf32_slack, NULL);
+  }
   return s;
 }
 
@@ -227,18 +234,14 @@ sample expect_all(const trial *t) { return expect_on(t, true, 0); }
 
 /* ---- Verdicts ---- */
 
-static cs_expected expected_from(const sample *want) {
+cs_verdict compare(const sample *got, const sample *want) {
   cs_expected expected = want->layout;
   expected.y.windows = want->y_windows;
   expected.carry.windows = want->carry_windows;
   expected.values = want->values;
-  expected.slack = want->slack;
   expected.carry_bits = want->carry;
-  return expected;
-}
-
-cs_verdict compare(const sample *got, const sample *want) {
-  const cs_expected expected = expected_from(want);
+  expected.is_tf32 = got->layout.is_tf32;
+  expected.slack = expected.is_tf32 ? want->tf32_slack : want->slack;
   return cs_judge(&expected, got->values, got->carry);
 }
 

@@ -15,6 +15,7 @@ typedef struct sample {
   int64_t value_count;
   size_t carry_bytes;
   float *values, *slack;
+  float *tf32_slack; /* null unless CUDA would compute this step in TF32 */
   char *carry;
 } sample;
 

@@ -92,6 +92,7 @@ convstep_status stage(const convstep_context *context, trial *t, staged *s) {
 
 void fetch(const staged *s, bool everything) {
   must(convstep_synchronize(s->context, NULL));
+  s->source->ran_on_cuda = s->on_device;
   for (int b = 0; b < s->source->block_count && s->on_device; b++)
     if (everything || s->source->blocks[b].written)
       must(convstep_copy(s->context, s->source->blocks[b].data, s->copies[b], s->source->blocks[b].bytes));

@@ -39,6 +39,7 @@ typedef struct conv3d_case {
   bool has_column_padding;
   bool per_frame;   /* a 1 x 3 x 3 filter */
   bool transformed; /* packed, and with transformed filters */
+  bool fp32_weight; /* with the bias, the residual and y, beside an fp16 x */
 } conv3d_case;
 
 typedef struct conv1d_case {
@@ -81,6 +82,7 @@ typedef struct trial {
   convstep_operation operation;
   step_args args;
   bool packed, transformed;
+  bool ran_on_cuda;
   int block_count;
   block blocks[MAX_TENSORS];
 } trial;

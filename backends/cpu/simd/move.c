@@ -23,25 +23,27 @@ FORCE_INLINE void transpose_squares(words lines[SIDE]) {
 /* Between SIDE channels of `squares` * SIDE pixels each and those pixels' pieces. Planes often lie a multiple
  * of 4096 bytes apart and evict each other, so they get the whole vectors. */
 FORCE_INLINE void move_squares(cs_matrix to, cs_matrix from, int64_t squares, bool from_planes) {
+  const uint16_t *source = from.data;
+  uint16_t *target = to.data;
   words lines[SIDE] = {0};
   UNROLL
   for (int64_t i = 0; i < SIDE; i++)
     if (from_planes && squares == SQUARES)
-      lines[i] = load(from.data + i * from.channel);
+      lines[i] = load(source + i * from.channel);
     else
       lines[i] =
-          load_pieces(from.data + i * (from_planes ? from.channel : from.pixel), SIDE * from.pixel, squares);
+          load_pieces(source + i * (from_planes ? from.channel : from.pixel), SIDE * from.pixel, squares);
   transpose_squares(lines);
   UNROLL
   for (int64_t i = 0; i < SIDE; i++)
     if (!from_planes && squares == SQUARES)
-      store(to.data + i * to.channel, lines[i]);
+      store(target + i * to.channel, lines[i]);
     else
-      store_pieces(to.data + i * (from_planes ? to.pixel : to.channel), SIDE * to.pixel, squares, lines[i]);
+      store_pieces(target + i * (from_planes ? to.pixel : to.channel), SIDE * to.pixel, squares, lines[i]);
 }
 
 FORCE_INLINE cs_matrix corner(cs_matrix m, int64_t pixel, int64_t channel) {
-  return (cs_matrix){m.data + pixel * m.pixel + channel * m.channel, m.pixel, m.channel};
+  return (cs_matrix){(uint16_t *)m.data + pixel * m.pixel + channel * m.channel, m.pixel, m.channel};
 }
 
 /* The last square of each side overlaps the one before it, so there are no remainders. */
@@ -57,45 +59,61 @@ FORCE_INLINE void transpose(cs_matrix to, cs_matrix from, int pixels, int channe
     }
 }
 
-static void copy_runs(uint16_t *to, int64_t to_step, const uint16_t *from, int64_t from_step, int runs,
-                      int length) {
-  for (int i = 0; i < runs; i++, to += to_step, from += from_step) {
+/* Steps and the length are in elements of `bytes` each. */
+FORCE_INLINE void copy_runs(char *to, int64_t to_step, const char *from, int64_t from_step, int runs,
+                            int length, int64_t bytes) {
+  for (int i = 0; i < runs; i++, to += to_step * bytes, from += from_step * bytes) {
     if (length == 16) /* a block or a panel, which a call would take longer to start than to copy */
-      memcpy(to, from, 16 * sizeof *to);
+      memcpy(to, from, (size_t)(16 * bytes));
     else if (length == 32)
-      memcpy(to, from, 32 * sizeof *to);
+      memcpy(to, from, (size_t)(32 * bytes));
     else
-      memcpy(to, from, (size_t)length * sizeof *to);
+      memcpy(to, from, (size_t)(length * bytes));
   }
 }
 
-void NAMED(cs_copy)(cs_matrix to, cs_matrix from, int pixels, int channels) {
-  const bool holds_squares = pixels >= SIDE && channels >= SIDE;
+/* fp32 is transposed one element at a time: its multiplies are slow enough to hide that. */
+FORCE_INLINE void copy(cs_matrix to, cs_matrix from, int pixels, int channels, int64_t bytes) {
+  const bool holds_squares = bytes == 2 && pixels >= SIDE && channels >= SIDE;
   if (to.channel == 1 && from.channel == 1)
-    copy_runs(to.data, to.pixel, from.data, from.pixel, pixels, channels);
+    copy_runs(to.data, to.pixel, from.data, from.pixel, pixels, channels, bytes);
   else if (to.pixel == 1 && from.pixel == 1)
-    copy_runs(to.data, to.channel, from.data, from.channel, channels, pixels);
+    copy_runs(to.data, to.channel, from.data, from.channel, channels, pixels, bytes);
   else if (holds_squares && to.channel == 1 && from.pixel == 1)
     transpose(to, from, pixels, channels, true);
   else if (holds_squares && to.pixel == 1 && from.channel == 1)
     transpose(to, from, pixels, channels, false);
   else
     for (int c = 0; c < channels; c++)
-      for (int p = 0; p < pixels; p++)
-        to.data[p * to.pixel + c * to.channel] = from.data[p * from.pixel + c * from.channel];
+      copy_runs((char *)to.data + c * to.channel * bytes, to.pixel,
+                (const char *)from.data + c * from.channel * bytes, from.pixel, pixels, 1, bytes);
 }
 
-void NAMED(cs_widen)(float *to, const uint16_t *from, convstep_dtype dtype, int count) {
+void NAMED(cs_copy)(cs_matrix to, cs_matrix from, convstep_dtype dtype, int pixels, int channels) {
+  if (dtype == CONVSTEP_F32)
+    copy(to, from, pixels, channels, sizeof(float));
+  else
+    copy(to, from, pixels, channels, sizeof(uint16_t));
+}
+
+FORCE_INLINE floats load_widened(const void *from, convstep_dtype dtype, int index) {
+  return dtype == CONVSTEP_F32 ? load_floats((const float *)from + index)
+                               : widen(load_halves((const uint16_t *)from + index), dtype);
+}
+
+void NAMED(cs_widen)(float *to, const void *from, convstep_dtype dtype, int count) {
   for (int i = 0; i < count; i += LANES)
-    store(to + i, (words)widen(load_halves(from + i), dtype));
+    store(to + i, (words)load_widened(from, dtype, i));
 }
 
-void NAMED(cs_narrow)(uint16_t *to, const float *from, const uint16_t *addend, convstep_dtype dtype,
-                      int count) {
+void NAMED(cs_narrow)(void *to, const float *from, const void *addend, convstep_dtype dtype, int count) {
   for (int i = 0; i < count; i += LANES) {
     const floats sum =
-        addend ? load_floats(from + i) + widen(load_halves(addend + i), dtype) : load_floats(from + i);
-    store_halves(to + i, narrow(sum, dtype));
+        addend ? load_floats(from + i) + load_widened(addend, dtype, i) : load_floats(from + i);
+    if (dtype == CONVSTEP_F32)
+      store((float *)to + i, (words)sum);
+    else
+      store_halves((uint16_t *)to + i, narrow(sum, dtype));
   }
 }
 

@@ -13,22 +13,8 @@ typedef union {
 /* Between a part and a volume, in either direction. */
 FORCE_INLINE void move_part(part *values, const cs_volume *v, convstep_dtype dtype, cs_coord first,
                             int pixels, int64_t channel, int count, bool gathers) {
-  if (dtype != CONVSTEP_F32) {
-    const cs_matrix own = {values->halves[0], PART, 1}, theirs = cs_row_at(v, first, channel);
-    NAMED(cs_copy)(gathers ? own : theirs, gathers ? theirs : own, pixels, count);
-    return;
-  }
-  float *theirs = (float *)v->data + cs_offset_at(v, first, channel);
-  const int64_t pixel_stride = v->column, channel_stride = v->channel;
-  for (int i = 0; i < pixels && channel_stride == 1; i++) {
-    float *own = values->singles[i], *pixel = theirs + i * pixel_stride;
-    memcpy(gathers ? own : pixel, gathers ? pixel : own, (size_t)count * sizeof(float));
-  }
-  for (int c = 0; c < count && channel_stride != 1; c++)
-    for (int i = 0; i < pixels; i++) {
-      float *own = &values->singles[i][c], *element = theirs + i * pixel_stride + c * channel_stride;
-      *(gathers ? own : element) = *(gathers ? element : own);
-    }
+  const cs_matrix own = {values, PART, 1}, theirs = cs_row_at(v, dtype, first, channel);
+  NAMED(cs_copy)(gathers ? own : theirs, gathers ? theirs : own, dtype, pixels, count);
 }
 
 FORCE_INLINE line pixel_of(part *values, convstep_dtype dtype, int i) {

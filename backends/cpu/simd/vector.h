@@ -219,10 +219,9 @@ FORCE_INLINE floats silu(floats z) {
 
 /* The members of this compilation's cs_simd. */
 extern const cs_microkernel NAMED(cs_fma);
-void NAMED(cs_copy)(cs_matrix to, cs_matrix from, int pixels, int channels);
-void NAMED(cs_widen)(float *to, const uint16_t *from, convstep_dtype dtype, int count);
-void NAMED(cs_narrow)(uint16_t *to, const float *from, const uint16_t *addend, convstep_dtype dtype,
-                      int count);
+void NAMED(cs_copy)(cs_matrix to, cs_matrix from, convstep_dtype dtype, int pixels, int channels);
+void NAMED(cs_widen)(float *to, const void *from, convstep_dtype dtype, int count);
+void NAMED(cs_narrow)(void *to, const float *from, const void *addend, convstep_dtype dtype, int count);
 void NAMED(cs_to_cells)(uint32_t *cells, int64_t point_step, const uint32_t *inputs, int64_t row_step,
                         int count, int word_channels);
 void NAMED(cs_from_cells)(float *sums, int64_t row_step, const float *products, int64_t point_step, int count,

@@ -1,6 +1,7 @@
 // The producer warps that complete each halo tile, hand it to the consumers, and write the carry from it.
 #pragma once
 
+#include "../element.cuh"
 #include "../gather.cuh"
 #include "carry_duty.cuh"
 #include "padding.cuh"
@@ -8,7 +9,7 @@
 
 namespace convstep {
 
-template <class Tile> class Builder {
+template <class Tile, class Type> class Builder {
 public:
   CS_DEVICE Builder(const Params &p, Shared shared, int warp)
       : p(p), work(shared), boxes(shared.boxes()), halo_tiles(shared.halo_tiles()), warp(warp) {}
@@ -77,7 +78,7 @@ private:
           transposer.skew_of(p.conv, origin, cs_stream_frame(&p.conv, origin.frame + pass.frame));
       each_box(k_block, [&](int half) {
         transposer.move(boxes.data(), halo_tiles.data(), half, skew);
-        sync_threads<kBarrier, kThreads>(); // for racecheck, as in publish()
+        sync_threads<kBarrier, kThreads>(); // for racecheck, as in carry()
       });
       pad();
       fence_async_proxy();
@@ -98,7 +99,7 @@ private:
 #pragma unroll 1
       for (int i = thread_index(); i < HaloTile::kPixels; i += kGatherers) {
         const int row = i / HaloTile::kColumns, column = i % HaloTile::kColumns;
-        GatheredPixel pixel;
+        GatheredPixel<typename Type::Bits> pixel;
         pixel.load(find_pixel(p.conv, source, first, origin, row, column), source.channel, channels);
         pixel.store(halo_tile(), row, column);
       }
@@ -129,17 +130,47 @@ private:
   }
 
   // The builders count among the halo tile's readers too, so they can write the carry while it is multiplied.
+  // Only fp32 must be carried first, since it is rounded in place.
   template <int Threads> CS_DEVICE void publish(int carry_frame, int k_block) {
-    arrive_together(halo_tiles.full());
-    if (!Tile::kPairs && carry_frame >= 0) {
-      const Window to =
-          carry_window<HaloTile>(p.conv, work.origin()).moved(carry_frame, k_block * CS_K_BLOCK);
-      sync_threads<kBarrier, Threads>();
-      write_carry<Threads>(p.conv, p.config.carry_layout, halo_tile(), to, thread_index());
-      sync_threads<kBarrier, Threads>(); // for racecheck, which does not let lane 0 arrive for its whole warp
+    if constexpr (Type::kDtype == CONVSTEP_F32) {
+      if (carry_frame >= 0)
+        carry<Threads>(carry_frame, k_block);
+      round_in_place<Threads>();
+      arrive_together(halo_tiles.full());
+    } else {
+      arrive_together(halo_tiles.full());
+      if (!Tile::kPairs && carry_frame >= 0)
+        carry<Threads>(carry_frame, k_block);
     }
     arrive_together(halo_tiles.empty());
     halo_tiles.advance();
+  }
+
+  template <int Threads> CS_DEVICE void carry(int frame, int k_block) const {
+    const Window to = carry_window<HaloTile>(p.conv, work.origin()).moved(frame, k_block * CS_K_BLOCK);
+    sync_threads<kBarrier, Threads>();
+    write_carry<Threads, typename Type::Bits>(p.conv, p.config.carry_layout, halo_tile(), to, thread_index());
+    sync_threads<kBarrier, Threads>(); // for racecheck, which does not let lane 0 arrive for its whole warp
+  }
+
+  template <int Threads> CS_DEVICE void round_in_place() const {
+    constexpr int kVecs = HaloTile::kPixels * kVecsPerPixel, kBatch = Tile::kVecsInFlight;
+    sync_threads<kBarrier, Threads>();
+#pragma unroll 1
+    for (int first = thread_index(); first < kVecs; first += kBatch * Threads) {
+      const uint32_t address = halo_tiles.data() + first * sizeof(Vec128);
+      Vec128 vecs[kBatch];
+      CS_UNROLL
+      for (int i = 0; i < kBatch; i++)
+        vecs[i] =
+            first + i * Threads < kVecs ? load_shared(address + i * Threads * sizeof(Vec128)) : Vec128{};
+      CS_UNROLL
+      for (int i = 0; i < kBatch; i++)
+        if (first + i * Threads < kVecs)
+          store_shared(address + i * Threads * sizeof(Vec128), round_to_tf32(vecs[i]));
+    }
+    __syncwarp();
+    fence_async_proxy();
   }
 };
 

@@ -16,7 +16,7 @@ typedef enum cs_loader {
 /* How the epilogue reaches y or the residual. */
 typedef struct cs_port {
   bool uses_tma; /* else the warp copies its subtiles element by element */
-  bool planar;   /* how a subtile lies in its staging buffer */
+  bool planar;   /* how a subtile lies in its staging buffer; for fp32, anything but channels-last */
 } cs_port;
 
 /* A circular buffer in shared memory. */

@@ -1,7 +1,10 @@
 // The consumer warps: the main loop, which multiplies halo tiles by weights.
 #pragma once
 
+#include <type_traits>
+
 #include "epilogue.cuh"
+#include "fp32_epilogue.cuh"
 #include "k_steps.cuh"
 #include "stream_k.cuh"
 #include "wgmma.cuh"
@@ -37,7 +40,7 @@ private:
   const Params &p;
   WorkQueue work;
   Pipeline weights, halo_tiles;
-  Epilogue<Tile, Type> epilogue;
+  std::conditional_t<Tile::kFp32, Fp32Epilogue<Tile>, Epilogue<Tile, Type>> epilogue;
   PartialSums<Tile> partials;
   const int warp;
   float accumulators[Tile::kAccumulators]; // never cleared: a tile's first wgmma overwrites them

@@ -1,3 +1,3 @@
 #include "kernel.cuh"
 
-CS_DEFINE_LAUNCH(cs_launch_hopper_f16, F16, CS_DIRECT_TILES, false)
+CS_DEFINE_LAUNCH(cs_launch_hopper_f16, F16, CS_DIRECT_TILES, CS_DIRECT_TILE)

@@ -68,7 +68,7 @@ __global__ __launch_bounds__(kBlockThreads, 1) void conv3d_hopper(const __grid_c
     if (producer == kProducerWarps - 1)
       load_weights<Tile>(p, shared);
     else if (producer < kBuilderWarps || Tile::uses(p, CS_LOAD_GATHER))
-      Builder<Tile>(p, shared, producer).run();
+      Builder<Tile, Type>(p, shared, producer).run();
     else if (Tile::uses(p, CS_LOAD_UNALIGNED))
       UnalignedLoader<Tile>(p, shared).run();
     else
@@ -79,26 +79,26 @@ __global__ __launch_bounds__(kBlockThreads, 1) void conv3d_hopper(const __grid_c
 }
 
 // Launches the kernel if the config has this tile.
-template <class Type, int Channels, int Rows, int Columns, bool Pairs>
+template <class Type, int Channels, int Rows, int Columns, cs_tile_kind Kind>
 void launch_if_tile(const Params &p, cs_queue queue, cudaError_t &result) {
   const cs_tile &tile = p.config.tile;
   const cs_schedule &s = p.config.schedule;
   if (tile.channels == Channels && tile.rows == Rows && tile.columns == Columns)
-    result = launch(conv3d_hopper<Tile<Channels, Rows, Columns, Pairs>, Type>, p,
+    result = launch(conv3d_hopper<Tile<Channels, Rows, Columns, Kind>, Type>, p,
                     {s.clusters.value * s.cluster_size, kBlockThreads, p.config.shared_bytes, s.cluster_size},
                     queue);
 }
 
-// bf16, fp16 and frame pairs have a source file each, so that they compile side by side.
-#define CS_DEFINE_LAUNCH(name, Element, TILES, pairs)                                                        \
+// Each type of x and kind of tile has a launch of its own, so that several files compile side by side.
+#define CS_DEFINE_LAUNCH(name, Element, TILES, kind)                                                         \
   cudaError_t name(const cs_hopper_params *params, cs_queue queue) {                                         \
     using Type = convstep::Element;                                                                          \
-    constexpr bool kPairs = pairs;                                                                           \
+    constexpr cs_tile_kind kKind = kind;                                                                     \
     cudaError_t result = cudaErrorInvalidValue;                                                              \
     TILES(CS_LAUNCH_IF_TILE)                                                                                 \
     return result;                                                                                           \
   }
 #define CS_LAUNCH_IF_TILE(channels, rows, columns)                                                           \
-  convstep::launch_if_tile<Type, channels, rows, columns, kPairs>(*params, queue, result);
+  convstep::launch_if_tile<Type, channels, rows, columns, kKind>(*params, queue, result);
 
 } // namespace convstep

@@ -15,8 +15,9 @@ typedef struct cs_hopper_params {
   const uint16_t *last_elements[2]; /* of the two sources, for the unaligned loader */
   bool packed_weights; /* a row of weight_map is then CS_SWIZZLE_ROWS output channels, and else one */
   /* Stream-K's part of the workspace. */
-  unsigned *flags; /* [block][consumer warp]: 1 once its partial sums are written */
-  void *partials;  /* [block][consumer warp][CS_MAX_LIVE_WORDS / 4][lane] of 16 bytes */
+  unsigned *flags;     /* [block][consumer warp]: 1 once its partial sums are written */
+  void *partials;      /* [block][consumer warp][CS_MAX_LIVE_WORDS / 4][lane] of 16 bytes */
+  const float *scales; /* of cs_filters */
 } cs_hopper_params;
 
 /* Sets the tensor maps and `packed_weights`. False if the driver refuses a map. */
@@ -25,6 +26,8 @@ bool cs_encode_tensor_maps(const cs_device *device, const cs_filters *filters, c
 cudaError_t cs_launch_hopper_bf16(const cs_hopper_params *params, cs_queue queue);
 cudaError_t cs_launch_hopper_f16(const cs_hopper_params *params, cs_queue queue);
 cudaError_t cs_launch_hopper_pairs(const cs_hopper_params *params, cs_queue queue);
+cudaError_t cs_launch_hopper_tf32(const cs_hopper_params *params, cs_queue queue);
+cudaError_t cs_launch_hopper_f16_to_fp32(const cs_hopper_params *params, cs_queue queue);
 
 #ifdef __cplusplus
 }

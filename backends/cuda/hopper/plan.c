@@ -7,14 +7,15 @@
 typedef struct {
   const char *name;
   int channels, rows, columns;
-  bool pairs;
+  cs_tile_kind kind;
 } variant_row;
 
-#define DIRECT(channels, rows, columns)                                                                      \
-  {"hopper:" #channels "x" #rows "x" #columns, channels, rows, columns, false},
-#define PAIRS(channels, rows, columns)                                                                       \
-  {"hopper:pairs" #channels "x" #rows "x" #columns, channels, rows, columns, true},
-static const variant_row variants[] = {CS_DIRECT_TILES(DIRECT) CS_PAIR_TILES(PAIRS)};
+#define ROW(prefix, kind, channels, rows, columns)                                                           \
+  {"hopper:" prefix #channels "x" #rows "x" #columns, channels, rows, columns, kind},
+#define DIRECT(...) ROW("", CS_DIRECT_TILE, __VA_ARGS__)
+#define PAIRS(...) ROW("pairs", CS_PAIR_TILE, __VA_ARGS__)
+#define FP32(...) ROW("fp32_", CS_FP32_TILE, __VA_ARGS__)
+static const variant_row variants[] = {CS_DIRECT_TILES(DIRECT) CS_PAIR_TILES(PAIRS) CS_FP32_TILES(FP32)};
 
 const char *cs_hopper_variant_name(int index) {
   return index < CS_COUNT(variants) ? variants[index].name : NULL;
@@ -22,7 +23,7 @@ const char *cs_hopper_variant_name(int index) {
 
 static cs_tile tile_of(int variant) {
   const variant_row *v = &variants[variant];
-  return cs_make_tile(v->channels, v->rows, v->columns, v->pairs);
+  return cs_make_tile(v->channels, v->rows, v->columns, v->kind);
 }
 
 /* What is known of a step's tensors before any tile is tried. */
@@ -41,8 +42,8 @@ static step survey(const cs_device *device, const cs_conv3d *p) {
   step s = {device,
             p,
             .carry = cs_carry_layout(p),
-            .y = cs_whole_layout_of(&p->y, p->out_channels, p->size),
-            .residual = cs_whole_layout_of(&p->residual, p->out_channels, p->size),
+            .y = cs_output_layout(p, &p->y),
+            .residual = cs_output_layout(p, &p->residual),
             .has_contiguous_lines = true};
   for (int source = CS_CACHE; source <= CS_X; source++) {
     const int used = p->cached_frames ? source : CS_X;
@@ -61,6 +62,8 @@ static bool has_source_in(const step *s, cs_layout layout) {
 
 static cs_loader choose_loader(const step *s, cs_tile tile) {
   const bool planar = has_source_in(s, CS_PLANAR);
+  if (tile.fp32)
+    return planar || has_source_in(s, CS_STRIDED) ? CS_LOAD_GATHER : CS_LOAD_HALO_TILES;
   if (has_source_in(s, CS_STRIDED) || (planar && !cs_takes_planar(tile)))
     return s->has_contiguous_lines ? CS_LOAD_UNALIGNED : CS_LOAD_GATHER;
   return planar || tile.pairs ? CS_LOAD_BOXES : CS_LOAD_HALO_TILES;
@@ -69,6 +72,8 @@ static cs_loader choose_loader(const step *s, cs_tile tile) {
 /* Element by element, lanes lie along whichever of W and the channels gives them the longer contiguous run.
  */
 static cs_port choose_port(const cs_volume *tensor, cs_layout layout, cs_tile tile) {
+  if (tile.fp32)
+    return (cs_port){.planar = layout != CS_CHANNELS_LAST};
   return (cs_port){
       .uses_tma = tensor->data && layout != CS_STRIDED && (layout != CS_PLANAR || cs_takes_planar(tile)),
       .planar = layout == CS_STRIDED ? llabs(tensor->channel) != 1 || tile.channels == CS_THIN_CHANNELS
@@ -142,7 +147,8 @@ static cs_hopper_config configure(const step *s, int variant, cs_range frames) {
                         .cycles = INFINITY};
   /* The thin tile adds in another order than the rest. So that a layer's bits never depend on its input's
    * size, the number of output channels alone decides for or against it. */
-  const bool suits = (tile.channels == CS_THIN_CHANNELS) == (s->p->out_channels <= CS_THIN_CHANNELS);
+  const bool suits = (tile.channels == CS_THIN_CHANNELS) == (s->p->out_channels <= CS_THIN_CHANNELS) &&
+                     tile.fp32 == cs_writes_fp32(s->p);
   if (suits && (!tile.pairs || can_pair(s, k.loader)) && place_pipelines(s->device, &k))
     cs_schedule_hopper(s->device, s->p, frames, &k);
   return k;
@@ -151,13 +157,13 @@ static cs_hopper_config configure(const step *s, int variant, cs_range frames) {
 /* ---- The choice ---- */
 
 static cs_hopper_config choose(const step *s, bool pairs, int forced, cs_range frames) {
-  if (forced >= 0 && variants[forced].pairs == pairs)
+  if (forced >= 0 && tile_of(forced).pairs == pairs)
     return configure(s, forced, frames);
   /* However well a tile fits the frame, that never makes up for losing TMA on a planar tensor. */
   const bool has_planar = has_source_in(s, CS_PLANAR) || s->y == CS_PLANAR || s->residual == CS_PLANAR;
   cs_hopper_config best = {.cycles = INFINITY};
   for (int i = 0; i < CS_COUNT(variants); i++) {
-    if (variants[i].pairs != pairs || (has_planar && !cs_takes_planar(tile_of(i))))
+    if (tile_of(i).pairs != pairs || (has_planar && !cs_takes_planar(tile_of(i))))
       continue;
     const cs_hopper_config k = configure(s, i, frames);
     if (k.cycles < best.cycles)
@@ -168,12 +174,13 @@ static cs_hopper_config choose(const step *s, bool pairs, int forced, cs_range f
 
 const char *cs_plan_hopper(const cs_device *device, const cs_conv3d *p, int variant, cs_hopper_plan *plan) {
   enum { LAUNCH_CYCLES = 8000 };
-  const step s = survey(device, p);
+  const cs_conv3d halves = cs_in_halves(p);
+  const step s = survey(device, &halves);
   const int frames = (int)p->size.frame, leading = p->absent_frames;
   *plan = (cs_hopper_plan){1, {choose(&s, false, variant, (cs_range){0, frames})}};
   const double direct_cycles = plan->launches[0].cycles;
 
-  const bool wants_pairs = variant >= 0 && variants[variant].pairs;
+  const bool wants_pairs = variant >= 0 && tile_of(variant).pairs;
   if (p->math == CONVSTEP_MATH_FAST && p->weight.taps.frames == CS_MAX_TIME_TAPS && frames - leading >= 2 &&
       (variant < 0 || wants_pairs)) {
     cs_hopper_plan paired = {leading > 0 ? 2 : 1, {choose(&s, true, variant, (cs_range){leading, frames})}};

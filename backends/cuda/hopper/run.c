@@ -62,6 +62,10 @@ static void print(const cs_plan *plan, FILE *to) {
 static cudaError_t launch(cs_hopper_params *params, const cs_filters *filters, cs_queue queue) {
   if (!cs_encode_tensor_maps(queue.device, filters, params))
     return cudaErrorInvalidValue;
+  params->scales = filters->scales;
+  if (params->config.tile.fp32)
+    return params->conv.dtype == CONVSTEP_F32 ? cs_launch_hopper_tf32(params, queue)
+                                              : cs_launch_hopper_f16_to_fp32(params, queue);
   if (params->config.tile.pairs)
     return cs_launch_hopper_pairs(params, queue);
   return params->conv.dtype == CONVSTEP_BF16 ? cs_launch_hopper_bf16(params, queue)
@@ -77,7 +81,7 @@ static const uint16_t *last_element(const cs_conv3d *p, int source) {
 
 static convstep_status run(const convstep_context *context, const cs_kernel *kernel,
                            const cs_problem *problem, const cs_plan *plan) {
-  const cs_conv3d *p = &problem->conv3d;
+  const cs_conv3d halves = cs_in_halves(&problem->conv3d), *p = &halves;
   cs_hopper_plan own;
   CS_LOAD_PLAN(plan, own);
   const workspace_layout w = lay_out(p, &own);

@@ -13,10 +13,10 @@ constexpr int kConsumerWarps = CS_CONSUMER_WARPS, kProducerWarps = 4;
 constexpr int kBlockThreads = (kConsumerWarps + kProducerWarps) * kWarp;
 constexpr int kBuilderWarps = 2, kGatheringWarps = CS_GATHERING_WARPS;
 
-template <int Channels, int Rows, int Columns, bool Pairs> struct Tile {
-  static constexpr cs_tile kShape = cs_make_tile(Channels, Rows, Columns, Pairs);
+template <int Channels, int Rows, int Columns, cs_tile_kind Kind> struct Tile {
+  static constexpr cs_tile kShape = cs_make_tile(Channels, Rows, Columns, Kind);
   static constexpr int kChannels = Channels, kRows = Rows, kColumns = Columns;
-  static constexpr bool kPairs = Pairs, kWeightsAreA = kShape.weights_are_a,
+  static constexpr bool kPairs = kShape.pairs, kFp32 = kShape.fp32, kWeightsAreA = kShape.weights_are_a,
                         kTakesPlanar = cs_takes_planar(kShape);
 
   // For each tap and 16 input channels, a warpgroup issues kMmas instructions of shape 64 x kN x 16. Where
@@ -29,14 +29,14 @@ template <int Channels, int Rows, int Columns, bool Pairs> struct Tile {
   // included, by a whole filter row at once, with N = 48, and adds up the three taps' products at the end.
   static constexpr bool kThin = Channels == CS_THIN_CHANNELS;
   static constexpr int kAccumulators = kThin ? (kMmas + 1) * CS_FILTER_SIDE * kN / 2 : kOutputs;
-  static constexpr int kStashWords = Pairs ? kAccumulators / 2 : 0; // a frame pair's other result, in bf16
+  static constexpr int kStashWords = kPairs ? kAccumulators / 2 : 0; // a frame pair's other result, in bf16
   static_assert(kAccumulators + kStashWords <= CS_MAX_LIVE_WORDS);
 
   // Every thread starts with 168 registers. With setmaxnreg, the producers give up what the consumers need.
   static constexpr int kConsumerRegisters = kAccumulators + kStashWords > 160 ? 224 : 208;
   static constexpr int kProducerRegisters = 3 * 168 - 2 * kConsumerRegisters;
   // While wgmma runs, a load from shared memory takes some 250 cycles, so producers keep many in flight.
-  static constexpr int kVecsInFlight = kProducerRegisters > 56 && !Pairs ? 9 : 5;
+  static constexpr int kVecsInFlight = kProducerRegisters > 56 && !kPairs ? 9 : 5;
 
   using HaloTile = convstep::HaloTile<Rows, Columns>;
 
@@ -54,7 +54,9 @@ template <int Channels, int Rows, int Columns, bool Pairs> struct Tile {
   }
 
   static CS_DEVICE bool uses(const Params &p, cs_loader loader) {
-    return Pairs ? loader == CS_LOAD_BOXES : p.config.loader == loader;
+    if constexpr (kFp32)
+      return loader == (p.config.loader == CS_LOAD_GATHER ? CS_LOAD_GATHER : CS_LOAD_HALO_TILES);
+    return kPairs ? loader == CS_LOAD_BOXES : p.config.loader == loader;
   }
 };
 

@@ -32,6 +32,12 @@
  * for 128 accumulators. */
 #define CS_PAIR_TILES(TILE) TILE(128, 8, 32) TILE(128, 8, 26) TILE(112, 8, 32) TILE(96, 8, 32)
 
+/* The tiles that write an fp32 y. They leave registers for its residual, take channels-last input by TMA, and
+ * gather any other. */
+#define CS_FP32_TILES(TILE) TILE(128, 8, 32) TILE(96, 16, 24) TILE(16, 16, 32)
+
+typedef enum cs_tile_kind { CS_DIRECT_TILE, CS_PAIR_TILE, CS_FP32_TILE } cs_tile_kind;
+
 enum {
   CS_CONSUMER_WARPS = 8,
   CS_GATHERING_WARPS = 3,
@@ -41,10 +47,11 @@ enum {
 
 typedef struct cs_tile {
   int channels, rows, columns;
-  bool pairs;
+  bool pairs, fp32;
   /* Which of wgmma's operands the weights are. A has 64 rows, and B up to 256. A wider instruction takes less
    * power for the same work, so the pixels are B wherever the channels come in whole 64s. The halo tile then
-   * lies column by column, because an operand's groups of 8 rows must be evenly spaced. */
+   * lies column by column, because an operand's groups of 8 rows must be evenly spaced. An fp32 y leaves
+   * straight from the accumulators, which hold whole sectors of it only if the pixels are A. */
   bool weights_are_a;
   /* The part that each of the two consumer warpgroups makes. It has 8 rows. */
   int warpgroup_channels, warpgroup_columns;
@@ -52,8 +59,9 @@ typedef struct cs_tile {
   int subtiles, subtile_bytes, staging_buffers;
 } cs_tile;
 
-CS_CONSTEXPR cs_tile cs_make_tile(int channels, int rows, int columns, bool pairs) {
-  const bool weights_are_a = channels == 64 || channels == 128;
+CS_CONSTEXPR cs_tile cs_make_tile(int channels, int rows, int columns, cs_tile_kind kind) {
+  const bool pairs = kind == CS_PAIR_TILE, fp32 = kind == CS_FP32_TILE;
+  const bool weights_are_a = (channels == 64 || channels == 128) && !fp32;
   const int warpgroup_channels = weights_are_a ? 64 : channels;
   const int warpgroup_columns = weights_are_a || rows == 16 ? columns : columns / 2;
   /* Where shared memory allows, a warp stages all its outputs at once, and so never waits for a store. */
@@ -63,12 +71,18 @@ CS_CONSTEXPR cs_tile cs_make_tile(int channels, int rows, int columns, bool pair
                        : columns == 32 ? warp_bytes / staging_bytes
                                        : 1;
   const int subtile_bytes = warp_bytes / subtiles;
-  const int room = staging_bytes > subtile_bytes ? staging_bytes / subtile_bytes : 1;
-  const cs_tile tile = {channels,          rows,
-                        columns,           pairs,
-                        weights_are_a,     warpgroup_channels,
-                        warpgroup_columns, subtiles,
-                        subtile_bytes,     room < subtiles ? room : subtiles};
+  const int room = fp32 ? 0 : staging_bytes > subtile_bytes ? staging_bytes / subtile_bytes : 1;
+  const cs_tile tile = {channels,
+                        rows,
+                        columns,
+                        pairs,
+                        fp32,
+                        weights_are_a,
+                        warpgroup_channels,
+                        warpgroup_columns,
+                        subtiles,
+                        subtile_bytes,
+                        room < subtiles ? room : subtiles};
   return tile;
 }
 

@@ -36,7 +36,8 @@ template <int Count> CS_DEVICE void pin(float (&accumulators)[Count]) {
     asm volatile("" : "+f"(accumulators[i])::"memory");
 }
 
-// accumulators (64 x N) = a (64 x 16) * b (N x 16)^T, plus the accumulators so far if `accumulates`
+// accumulators (64 x N) = a (64 x 16) * b (N x 16)^T, plus the accumulators so far if `accumulates`. In TF32
+// the same 32 bytes of a row are 8 channels.
 template <class Type, int N>
 CS_DEVICE void wgmma(float *accumulators, uint64_t a, uint64_t b, int accumulates);
 
@@ -66,14 +67,17 @@ CS_DEVICE void wgmma(float *accumulators, uint64_t a, uint64_t b, int accumulate
   CS_ACCUMULATOR(b)                                                                                          \
   CS_ACCUMULATOR(c) CS_ACCUMULATOR(d) CS_ACCUMULATOR(e) CS_ACCUMULATOR(f) CS_ACCUMULATOR(g) CS_ACCUMULATOR(h)
 
-#define CS_DEFINE_WGMMA(Type, type, N)                                                                       \
+#define CS_DEFINE_WGMMA(Type, type, N, K, untransposed)                                                      \
   template <> CS_DEVICE void wgmma<Type, N>(float *accumulators, uint64_t a, uint64_t b, int accumulates) {  \
     asm volatile("{\n\t.reg .pred accumulates;\n\tsetp.ne.b32 accumulates, %2, 0;\n\t"                       \
-                 "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type "." type " {" CS_ACCUMULATORS_##N(   \
-                     CS_FIRST_NAMES, CS_NEXT_NAMES) "}, %0, %1, accumulates, 1, 1, 0, 0;\n\t}"               \
+                 "wgmma.mma_async.sync.aligned.m64n" #N "k" #K ".f32." type "." type                         \
+                 " {" CS_ACCUMULATORS_##N(                                                                   \
+                     CS_FIRST_NAMES, CS_NEXT_NAMES) "}, %0, %1, accumulates, 1, 1" untransposed ";\n\t}"     \
                  : "+l"(a), "+l"(b), "+r"(accumulates)CS_ACCUMULATORS_##N(CS_OPERANDS, CS_OPERANDS));        \
   }
-#define CS_WGMMA(N) CS_DEFINE_WGMMA(Bf16, "bf16", N) CS_DEFINE_WGMMA(F16, "f16", N)
+#define CS_WGMMA(N)                                                                                          \
+  CS_DEFINE_WGMMA(Bf16, "bf16", N, 16, ", 0, 0")                                                             \
+  CS_DEFINE_WGMMA(F16, "f16", N, 16, ", 0, 0") CS_DEFINE_WGMMA(F32, "tf32", N, 8, "")
 
 // clang-format off
 CS_WGMMA(16)  CS_WGMMA(32)  CS_WGMMA(48)  CS_WGMMA(64)  CS_WGMMA(80)  CS_WGMMA(96)  CS_WGMMA(112) CS_WGMMA(128)

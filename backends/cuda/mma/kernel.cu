@@ -4,6 +4,7 @@
 // has three phases, one for each column of the filter. Within a phase, a row of pixels is loaded into
 // registers once and serves all three rows of the filter. Two producer warps do all the loading, since every
 // other instruction in a consumer delays its MMAs.
+#include "../fp32_output.cuh"
 #include "../launch.cuh"
 #include "mma.cuh"
 #include "producer.cuh"
@@ -11,7 +12,7 @@
 namespace convstep::mma {
 namespace {
 
-template <class Type, int Channels> class Consumer {
+template <class Type, int Channels, bool WritesFp32> class Consumer {
 public:
   CS_DEVICE Consumer(const cs_mma_params &params, Shared<Channels> shared, int warp)
       : params(params), p(params.conv), shared(shared), warp(warp) {}
@@ -37,10 +38,15 @@ public:
       }
     }
     const Origin origin = locate(params);
-    if (p.residual.data)
-      add_residual(origin);
-    sync_block();
-    write_output(origin);
+    if constexpr (WritesFp32) {
+      sync_block();
+      write_fp32(origin);
+    } else {
+      if (p.residual.data)
+        add_residual(origin);
+      sync_block();
+      write_output(origin);
+    }
   }
 
 private:
@@ -53,11 +59,12 @@ private:
   // [row][j][2 * half + e] is channel 8 j + 2 (lane % 4) + e, at column lane / 4 + 8 half.
   float accumulators[kRows][Channels / 8][4];
 
+  // For an fp32 y the sums may have to be scaled, so the bias is added afterwards.
   CS_DEVICE void start_from_bias(const Origin &origin) {
     CS_UNROLL
     for (int i = 0; i < Channels / 4; i++) {
       const int j = i / 2, e = i % 2, channel = origin.channel + 8 * j + lane % 4 * 2 + e;
-      const float bias = p.bias && channel < p.out_channels
+      const float bias = !WritesFp32 && p.bias && channel < p.out_channels
                              ? load_parameter<Type>(p.bias, p.bias_dtype, channel * p.bias_stride)
                              : 0;
       CS_UNROLL
@@ -70,8 +77,11 @@ private:
   CS_DEVICE void multiply(uint32_t pixels, uint32_t weights) {
     Vec128 rows[kRows + CS_HALO];
     CS_UNROLL
-    for (int row = 0; row < kRows + CS_HALO; row++)
+    for (int row = 0; row < kRows + CS_HALO; row++) {
       rows[row] = load_matrices<false>(pixels + row * HaloTile::kColumns * CS_K_BLOCK_BYTES);
+      if constexpr (Type::kDtype == CONVSTEP_F32)
+        rows[row] = round_to_tf32(rows[row]);
+    }
     CS_UNROLL
     for (int i = 0; i < CS_FILTER_SIDE * Channels / 16; i++) {
       const int row_tap = i / (Channels / 16), j = i % (Channels / 16) * 2;
@@ -98,6 +108,14 @@ private:
           accumulators[row][k / 2][2 * half + k % 2] += Type::widen(*element);
     }
     __syncwarp();
+  }
+
+  CS_DEVICE void write_fp32(Origin first) {
+    first.row += warp * kRows;
+    Fp32Output<Channels, kRows, kSide>(p, first).write(
+        [&](int row, int half, int j, int e) -> float & { return accumulators[row][j][2 * half + e]; },
+        params.filters.scales, params.plan.residual_layout == CS_CHANNELS_LAST,
+        params.plan.y_layout == CS_CHANNELS_LAST);
   }
 
   // By way of the two halo tiles, which are free by now and take 32 output channels each.
@@ -128,34 +146,41 @@ private:
   }
 };
 
-template <class Type, int Channels>
+template <class Type, int Channels, bool WritesFp32>
 __global__ __launch_bounds__(kThreads, 2) void conv3d_mma(const __grid_constant__ cs_mma_params params) {
+  using Bits = typename Type::Bits;
   extern __shared__ __align__(1024) uint8_t memory[];
   const Shared<Channels> shared = {shared_address(memory)};
   const int warp = warp_index();
   wait_for_earlier_kernels();
   if (warp < kConsumerWarps)
-    Consumer<Type, Channels>(params, shared, warp).run();
-  else if (params.plan.source_layout == CS_PLANAR)
-    Producer<Channels, PlanarLoader>(params, shared, warp - kConsumerWarps).run();
+    Consumer<Type, Channels, WritesFp32>(params, shared, warp).run();
+  else if (!WritesFp32 && params.plan.source_layout == CS_PLANAR)
+    Producer<Bits, Channels, PlanarLoader>(params, shared, warp - kConsumerWarps).run();
   else if (params.plan.source_layout == CS_CHANNELS_LAST)
-    Producer<Channels, ChannelsLastLoader>(params, shared, warp - kConsumerWarps).run();
+    Producer<Bits, Channels, ChannelsLastLoader>(params, shared, warp - kConsumerWarps).run();
   else
-    Producer<Channels, StridedLoader>(params, shared, warp - kConsumerWarps).run();
+    Producer<Bits, Channels, StridedLoader<Bits>>(params, shared, warp - kConsumerWarps).run();
 }
 
-template <int Channels> cudaError_t launch_tile(const cs_mma_params &p, cs_queue queue) {
-  return launch(p.conv.dtype == CONVSTEP_BF16 ? conv3d_mma<Bf16, Channels> : conv3d_mma<F16, Channels>, p,
-                {p.plan.blocks, kThreads, Shared<Channels>::kBytes}, queue);
+// x is fp16, or else of the type `Other`.
+template <class Other, int Channels, bool WritesFp32>
+cudaError_t launch_tile(const cs_mma_params &p, cs_queue queue) {
+  return launch(p.conv.dtype == CONVSTEP_F16 ? conv3d_mma<F16, Channels, WritesFp32>
+                                             : conv3d_mma<Other, Channels, WritesFp32>,
+                p, {p.plan.blocks, kThreads, Shared<Channels>::kBytes}, queue);
 }
 
 } // namespace
 } // namespace convstep::mma
 
 cudaError_t cs_launch_mma(const cs_mma_params *p, cs_queue queue) {
+  using namespace convstep;
+  if (cs_writes_fp32(&p->conv))
+    return mma::launch_tile<F32, CS_MMA_FP32_CHANNELS, true>(*p, queue);
 #define CS_LAUNCH(channels)                                                                                  \
   if (p->plan.tile_channels == (channels))                                                                   \
-    return convstep::mma::launch_tile<channels>(*p, queue);
+    return mma::launch_tile<Bf16, channels, false>(*p, queue);
   CS_MMA_TILES(CS_LAUNCH)
   return cudaErrorInvalidValue;
 }

@@ -17,7 +17,7 @@ struct KBlock {
 };
 
 // For any strides. A thread gathers two pixels in each phase.
-class StridedLoader {
+template <class Bits> class StridedLoader {
 public:
   CS_DEVICE explicit StridedLoader(int warp)
       : thread(warp * kWarp + lane_index()), row(min(thread, kPixels - 1) / HaloTile::kColumns),
@@ -42,7 +42,7 @@ private:
                        kPixels = kRows * HaloTile::kColumns;
   static_assert(kPixels <= kProducerWarps * kWarp && kRows * kHeld * kPhases == HaloTile::kRows);
   const int thread, row, column;
-  GatheredPixel held[kHeld];
+  GatheredPixel<Bits> held[kHeld];
 
   CS_DEVICE int row_of(int phase, int i) const { return (phase * kHeld + i) * kRows + row; }
 };

@@ -11,11 +11,11 @@ extern "C" {
 
 /* TILE(channels): a block makes 16 x 16 pixels of that many output channels. */
 #define CS_MMA_TILES(TILE) TILE(64) TILE(48) TILE(16)
-enum { CS_MMA_TILE_SIDE = 16 };
+enum { CS_MMA_TILE_SIDE = 16, CS_MMA_FP32_CHANNELS = 48 /* the one tile that can write fp32 */ };
 
 typedef struct cs_mma_plan {
   cs_layout source_layout; /* of both x and cache */
-  cs_layout y_layout, carry_layout;
+  cs_layout y_layout, carry_layout, residual_layout;
   int tile_channels, row_tiles, column_tiles, blocks;
   cs_divisor channel_tiles;
 } cs_mma_plan;

@@ -18,7 +18,13 @@ static int64_t count_blocks(const cs_conv3d *p, int channels) {
          cs_ceil_div(p->size.column, CS_MMA_TILE_SIDE) * cs_ceil_div(p->out_channels, channels);
 }
 
+static bool serves(const cs_conv3d *p, int channels) {
+  return !cs_writes_fp32(p) || channels == CS_MMA_FP32_CHANNELS;
+}
+
 static int64_t cost(const cs_device *device, const cs_conv3d *p, int channels) {
+  if (!serves(p, channels))
+    return INT64_MAX;
   return cs_ceil_div(count_blocks(p, channels), device->processors) * (channels + HALO_TILE_COST);
 }
 
@@ -32,7 +38,7 @@ static cs_layout source_layout(const cs_conv3d *p) {
 
 static const char *plan(const convstep_context *context, const cs_kernel *kernel, const cs_problem *problem,
                         cs_plan *plan) {
-  const cs_conv3d *p = &problem->conv3d;
+  const cs_conv3d halves = cs_in_halves(&problem->conv3d), *p = &halves;
   if (plan->variant < 0) {
     plan->variant = 0;
     for (int i = 1; i < CS_COUNT(tile_channels); i++)
@@ -40,10 +46,13 @@ static const char *plan(const convstep_context *context, const cs_kernel *kernel
         plan->variant = i;
   }
   const int channels = tile_channels[plan->variant];
+  if (!serves(p, channels))
+    return "that tile cannot write fp32";
   if (count_blocks(p, channels) > INT_MAX)
     return "y has more than 2^31 tiles";
   const cs_mma_plan own = {.source_layout = source_layout(p),
-                           .y_layout = cs_whole_layout_of(&p->y, p->out_channels, p->size),
+                           .y_layout = cs_output_layout(p, &p->y),
+                           .residual_layout = cs_output_layout(p, &p->residual),
                            .carry_layout = cs_carry_layout(p),
                            .tile_channels = channels,
                            .row_tiles = (int)cs_ceil_div(p->size.row, CS_MMA_TILE_SIDE),
@@ -65,7 +74,7 @@ static void print(const cs_plan *plan, FILE *to) {
 static convstep_status run(const convstep_context *context, const cs_kernel *kernel,
                            const cs_problem *problem, const cs_plan *plan) {
   const cs_weight *weight = &problem->conv3d.weight;
-  cs_mma_params params = {.conv = problem->conv3d};
+  cs_mma_params params = {.conv = cs_in_halves(&problem->conv3d)};
   CS_LOAD_PLAN(plan, params.plan);
   cs_visit visit;
   CS_TRY(cs_cuda_enter(context, problem->stream, &visit));

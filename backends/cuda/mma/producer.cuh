@@ -7,7 +7,7 @@
 
 namespace convstep::mma {
 
-template <int Channels, class Loader> class Producer {
+template <class Bits, int Channels, class Loader> class Producer {
 public:
   CS_DEVICE Producer(const cs_mma_params &params, Shared<Channels> shared, int warp)
       : params(params), p(params.conv), shared(shared), origin(locate(params)), warp(warp), loader(warp) {}
@@ -81,7 +81,7 @@ private:
     const int frame = carry_frame<Channels>(p, origin, origin.frame + step.time_tap, step.k_block,
                                             params.plan.channel_tiles);
     if (frame >= 0)
-      write_carry<kProducerWarps * kWarp>(
+      write_carry<kProducerWarps * kWarp, Bits>(
           p, params.plan.carry_layout, shared.halo_tile(step.stage),
           carry_window<HaloTile>(p, origin).moved(frame, step.k_block * CS_K_BLOCK), thread_index());
   }
