@@ -33,11 +33,6 @@ CS_INLINE cs_moments cs_moments_of(cs_tally tally, float origin) {
   return moments;
 }
 
-/* The offset in x of a group's origin. */
-CS_INLINE int64_t cs_origin_offset(const cs_group_norm *p, cs_coord slab_start, int64_t group) {
-  return cs_offset_at(&p->norm.x, slab_start, group * p->group_channels);
-}
-
 /* GroupNorm(x) * gamma + beta = (x - center) * gain + offset. Each has a value for every slab and channel. */
 typedef struct cs_affine_maps {
   float *center, *gain, *offset;

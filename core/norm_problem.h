@@ -41,6 +41,25 @@ CS_INLINE cs_coord cs_slab_pixel(const cs_group_norm *p, int64_t slab, int64_t p
   return cs_position_of(slab * p->slab_pixels + pixel, p->norm.size);
 }
 
+/* A volume's pixels come in runs of so many, within which they lie `step` elements apart. */
+typedef struct cs_spacing {
+  int64_t pixels, step;
+} cs_spacing;
+
+/* A run is a row, a frame, a sample or the whole batch. */
+static inline cs_spacing cs_spacing_of(const cs_volume *v, cs_coord size) {
+  const int64_t sizes[] = {size.column, size.row, size.frame, size.batch};
+  const int64_t strides[] = {v->column, v->row, v->frame, v->batch};
+  cs_spacing spacing = {1, 0};
+  for (int i = 0; i < CS_COUNT(sizes); spacing.pixels *= sizes[i++]) {
+    if (spacing.pixels == 1)
+      spacing.step = strides[i];
+    if (sizes[i] > 1 && strides[i] != spacing.step * spacing.pixels)
+      break;
+  }
+  return spacing;
+}
+
 CS_INLINE int64_t cs_offset_at(const cs_volume *v, cs_coord at, int64_t channel) {
   return cs_offset(v, at.batch, channel, at.frame, at.row, at.column);
 }

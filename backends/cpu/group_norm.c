@@ -1,23 +1,6 @@
 /* The CPU's group_norm_silu driver. The parts do not depend on the threads, so neither do the bits. */
 #include "group_norm.h"
 
-/* Whether one row goes on in the next, or one frame, as if they were a single row. */
-static bool joins_rows(const cs_volume *v, cs_coord size) {
-  return size.row == 1 || v->row == size.column * v->column;
-}
-
-static bool joins_frames(const cs_volume *v, cs_coord size) {
-  return v->frame == size.row * size.column * v->column;
-}
-
-static int64_t line_pixels(const cs_group_norm *p) {
-  const cs_norm *n = &p->norm;
-  if (!joins_rows(&n->x, n->size) || !joins_rows(&n->y, n->size))
-    return n->size.column;
-  return joins_frames(&n->x, n->size) && joins_frames(&n->y, n->size) ? p->slab_pixels
-                                                                      : n->size.row * n->size.column;
-}
-
 static int64_t count_group_parts(const cs_group_norm_job *job) {
   return job->across_channels ? job->parts : job->parts * job->p->group_channels;
 }
@@ -26,12 +9,15 @@ const char *cs_cpu_plan_group_norm_silu(const convstep_context *context, const c
                                         const cs_problem *problem, cs_plan *plan) {
   const cs_group_norm *p = &problem->group_norm;
   const cs_norm *n = &p->norm;
+  const cs_spacing x = cs_spacing_of(&n->x, n->size), y = cs_spacing_of(&n->y, n->size);
   cs_group_norm_job job = {.p = p,
                            .simd = cs_simd_of(kernel),
                            .across_channels = n->x.channel == 1,
                            .workers =
                                cs_workers_for(context, (double)(cs_count_pixels(n->size) * n->channels)),
-                           .line_pixels = line_pixels(p)};
+                           .line_pixels = cs_min(cs_min(x.pixels, y.pixels), p->slab_pixels),
+                           .x_step = x.step,
+                           .y_step = y.step};
   /* Enough parts for many threads, each long enough to pay for its start. */
   job.part_pixels = job.across_channels ? cs_clamp(cs_round_up(p->slab_pixels / 64, 128), 128, 4096) : 65536;
   job.parts = cs_ceil_div(p->slab_pixels, job.part_pixels);

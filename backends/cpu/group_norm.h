@@ -14,12 +14,13 @@ typedef struct cs_group_norm_job {
   bool across_channels;
   int workers;
   int64_t part_pixels, parts;
-  int64_t line_pixels; /* lines of this many pixels are evenly spaced, at the stride of a column */
+  int64_t line_pixels, x_step, y_step; /* see cs_spacing */
   cs_statistics statistics;
 } cs_group_norm_job;
 
 static inline float cs_origin_of(const cs_group_norm *p, int64_t slab, int64_t group) {
-  return cs_load(p->norm.x.data, p->norm.dtype, cs_origin_offset(p, cs_slab_pixel(p, slab, 0), group));
+  const int64_t first = cs_offset_at(&p->norm.x, cs_slab_pixel(p, slab, 0), group * p->group_channels);
+  return cs_load(p->norm.x.data, p->norm.dtype, first);
 }
 
 #endif

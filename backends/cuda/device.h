@@ -51,7 +51,7 @@ convstep_status cs_cuda_enter(const convstep_context *context, void *stream, cs_
 convstep_status cs_cuda_leave(const cs_visit *visit, const char *what, cudaError_t result);
 
 extern const cs_kernel cs_cuda_conv3d_staged, cs_cuda_conv3d_hopper, cs_cuda_conv3d_mma, cs_cuda_conv1d,
-    cs_cuda_norm_silu;
+    cs_cuda_norm_silu, cs_cuda_group_norm_silu;
 
 #ifdef __cplusplus
 }

@@ -52,7 +52,7 @@ CS_DEVICE Vec128 normalize(const cs_norm &n, const Vec128 &x, float scale, int64
 // does not fit there, past 2 KB, is read again from the cache.
 template <class Type>
 __global__ __launch_bounds__(CS_NORM_THREADS,
-                             5) void norm_by_lanes(const __grid_constant__ cs_norm_params p) {
+                             4) void norm_by_lanes(const __grid_constant__ cs_norm_params p) {
   using Bits = typename Type::Bits;
   const cs_norm &n = p.norm;
   const int64_t pixel = int64_t{blockIdx.x} * (CS_NORM_THREADS / p.lanes) + threadIdx.x / p.lanes;

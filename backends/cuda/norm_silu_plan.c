@@ -7,18 +7,8 @@
 /* The distance from each pixel to the next in an aligned channels-last volume; 0 if they are not evenly
  * spaced. */
 static int64_t pixel_step(const cs_volume *v, const cs_norm *p) {
-  const cs_coord size = p->size;
-  const int64_t sizes[] = {size.column, size.row, size.frame, size.batch};
-  const int64_t strides[] = {v->column, v->row, v->frame, v->batch};
-  int64_t step = 0, pixels = 1;
-  if (!cs_has_channel_vectors(v, p))
-    return 0;
-  for (int i = 0; i < CS_COUNT(sizes); pixels *= sizes[i++]) {
-    step = step ? step : strides[i];
-    if (sizes[i] > 1 && strides[i] != step * pixels)
-      return 0;
-  }
-  return step;
+  const cs_spacing spacing = cs_spacing_of(v, p->size);
+  return cs_has_channel_vectors(v, p) && spacing.pixels == cs_count_pixels(p->size) ? spacing.step : 0;
 }
 
 static bool has_vectors(const cs_parameter *parameter) {

@@ -21,8 +21,9 @@ FORCE_INLINE line across_channels(const cs_volume *v, convstep_dtype dtype, cs_c
   return line_at(v->data, dtype, cs_offset_at(v, at, channel), v->channel);
 }
 
-FORCE_INLINE line along_row(const cs_volume *v, convstep_dtype dtype, cs_coord at, int64_t channel) {
-  return line_at(v->data, dtype, cs_offset_at(v, at, channel), v->column);
+FORCE_INLINE line along_pixels(const cs_volume *v, convstep_dtype dtype, cs_coord at, int64_t channel,
+                               int64_t step) {
+  return line_at(v->data, dtype, cs_offset_at(v, at, channel), step);
 }
 
 FORCE_INLINE void step_to_next_pixel(cs_coord *at, cs_coord size) {
@@ -111,7 +112,8 @@ static cs_moments measure_along_rows(const cs_group_norm_job *job, part a) {
   cs_moments total = {0};
   for (int64_t pixel = a.first; pixel < a.end;) {
     const int count = span_from(pixel, a.end, job->line_pixels);
-    const line x = along_row(&p->norm.x, p->norm.dtype, cs_slab_pixel(p, a.slab, pixel), a.channel);
+    const line x =
+        along_pixels(&p->norm.x, p->norm.dtype, cs_slab_pixel(p, a.slab, pixel), a.channel, job->x_step);
     total = cs_add_moments(total, cs_moments_of(tally_line(x, count), origin));
     pixel += count;
   }
@@ -192,7 +194,7 @@ static void normalize_across_channels(const cs_group_norm_job *job, part a, int6
 /* `count` values of a row of scale or shift, as the pixels from `at` on see it. */
 static void upsample_row(float *to, const cs_group_norm *p, const cs_volume *v, cs_coord at, int64_t channel,
                          int count) {
-  const line from = along_row(v, p->norm.dtype, coarse_pixel(p, at), channel);
+  const line from = along_pixels(v, p->norm.dtype, coarse_pixel(p, at), channel, v->column);
   if (p->column_repeats == 1) {
     widen_line(to, from, count);
     return;
@@ -217,8 +219,8 @@ static void normalize_along_rows(const cs_group_norm_job *job, part a) {
       upsample_row(f.scale, p, &p->scale, at, a.channel, count);
       upsample_row(f.shift, p, &p->shift, at, a.channel, count);
     }
-    normalize_line(p, along_row(&n->y, n->dtype, at, a.channel), along_row(&n->x, n->dtype, at, a.channel),
-                   count, &f);
+    normalize_line(p, along_pixels(&n->y, n->dtype, at, a.channel, job->y_step),
+                   along_pixels(&n->x, n->dtype, at, a.channel, job->x_step), count, &f);
     pixel += count;
   }
 }
