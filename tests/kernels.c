@@ -9,7 +9,7 @@
 enum { MAX_KERNELS = 64 };
 
 const kernel *kernels_for(convstep_operation operation) {
-  static kernel lists[CONVSTEP_GROUP_NORM_SILU + 1][MAX_KERNELS];
+  static kernel lists[OPERATION_COUNT][MAX_KERNELS];
   kernel *next = lists[operation];
   const bool listed = next->name;
   for (convstep_backend backend = CONVSTEP_BACKEND_CUDA; !listed && backend <= CONVSTEP_BACKEND_CPU;

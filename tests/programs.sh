@@ -51,6 +51,10 @@ expect 0 sample "$convstep" check 1,64,64,2,96,96 --layout Channels-Last --paddi
 expect 0 "['all']" column outputs check 1,32,32,2,112,112 --full
 expect 0 "['conv1d', 'conv3d']" column operation check --dtype fp32 --taps 3
 expect 0 "['norm_silu']" column operation bench norm_silu 1,8,2,4,4 2,8 --activation none --backend cpu
+expect 0 "['group_norm_silu']" column operation bench group_norm_silu 1,8,2,4,4 --backend cpu
+expect 0 "['ok']" verdicts check norm_silu group_norm_silu 2,24,2,4,6 --dtype fp32 --parameters per-sample \
+  --epsilon 0.1 --groups 3 --per-frame --modulation 2
+expect 2 'expected a divisor' "$convstep" check group_norm_silu 1,8,2,4,4 --groups 3
 small=(2,16,24,2,9,16 9,72 1,24,2,3,5)
 for options in '--history replicate --padding none,reflect --no-bias --taps 2 --window first --spare-columns 2' \
   '--cached 1 --no-carry --weight-dtype fp32 --state-dtype fp16 --activation none --indices ring --tokens 5' \

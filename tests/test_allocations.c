@@ -101,7 +101,8 @@ Test(allocations, each_failure_is_a_status_and_leaks_nothing) {
 Test(allocations, plans_steps_and_packing_make_none) {
   trial trials[] = {conv3d_trial(&(conv3d_case){1, 32, 32, 2, 24, 48, .math = CONVSTEP_MATH_FAST}),
                     conv3d_trial(&(conv3d_case){1, 8, 8, 1, 4, 4, .packed = true}),
-                    conv1d_trial(&(conv1d_case){99, 2048}), norm_trial(&(norm_case){1, 8, 1, 2, 3})};
+                    conv1d_trial(&(conv1d_case){99, 2048}), norm_trial(&(norm_case){1, 8, 1, 2, 3}),
+                    norm_trial(&(norm_case){1, 8, 1, 2, 3, .groups = 2})};
   for (trial *t = trials; t < trials + CS_COUNT(trials); t++) {
     EACH_KERNEL(k, t->operation) {
       if (k->backend != CONVSTEP_BACKEND_CPU)

@@ -1,4 +1,5 @@
 /* Bad input gets a status and a message that names it, and nothing is written. */
+#include <math.h>
 #include <string.h>
 
 #include "internal.h"
@@ -121,11 +122,45 @@ Test(arguments, conv1d) {
 
 static void spoil_norm(const staged *s, const trial *original) {
   REFUSED(norm, a->gamma.shape[0] = 7, SHAPE, "gamma has shape (7)");
+  REFUSED(norm, a->epsilon = 1, ARGUMENT, "has_epsilon is not");
+  REFUSED(norm, (a->has_epsilon = true, a->epsilon = -1), ARGUMENT, "epsilon is -1");
+  REFUSED(norm, (a->beta = a->gamma, a->beta.data = a->y.data), OVERLAP, "y overlaps beta");
   REFUSED(norm, a->y.dtype = CONVSTEP_F16, DTYPE, "y is fp16");
   REFUSED(norm, a->y.data = (char *)a->x.data + 2, OVERLAP, "y overlaps x");
 }
 
 Test(arguments, norm_silu) { on_each_backend(norm_trial(&(norm_case){1, 8, 1, 2, 3}), spoil_norm); }
+
+static const norm_case modulated = {2,
+                                    8,
+                                    3,
+                                    2,
+                                    4,
+                                    .parameters = FOR_EACH_SAMPLE,
+                                    .groups = 2,
+                                    .scale_frames = 3,
+                                    .scale_height = 1,
+                                    .scale_width = 2};
+
+static void spoil_group_norm(const staged *s, const trial *original) {
+  REFUSED(group_norm, a->struct_size -= 8, ARGUMENT, "args.struct_size is");
+  REFUSED(group_norm, a->groups = 0, SHAPE, "groups is 0");
+  REFUSED(group_norm, a->groups = 3, SHAPE, "groups is 3, expected a divisor of x's 8 channels");
+  REFUSED(group_norm, a->epsilon = INFINITY, ARGUMENT, "epsilon is inf");
+  REFUSED(group_norm, a->activation = 2, ARGUMENT, "activation is 2");
+  REFUSED(group_norm, a->beta.shape[0] = 1, SHAPE, "beta has shape (1, 8), expected (B, C) = (2, 8)");
+  REFUSED(group_norm, a->shift = (convstep_tensor){0}, ARGUMENT, "scale is given without shift");
+  REFUSED(group_norm, a->scale.shape[2] = 2, SHAPE, "expected (B, C, T or 1, h, w)");
+  REFUSED(group_norm, a->scale.shape[3] = 0, SHAPE, "scale has frames of 0 x 2");
+  REFUSED(group_norm, a->shift.shape[4] = 1, SHAPE, "expected that of scale");
+  REFUSED(group_norm, a->y.data = (char *)a->x.data + 2, OVERLAP, "y overlaps x without");
+  REFUSED(group_norm, a->shift = a->scale = a->y, OVERLAP, "y overlaps scale");
+  REFUSED(group_norm, a->workspace_bytes--, WORKSPACE, "workspace has");
+  REFUSED(group_norm, a->workspace = NULL, ARGUMENT, "workspace points to null");
+  REFUSED(group_norm, a->workspace = a->x.data, OVERLAP, "workspace overlaps");
+}
+
+Test(arguments, group_norm_silu) { on_each_backend(norm_trial(&modulated), spoil_group_norm); }
 
 /* Each tensor in turn points to null, has a type of the other kind, or has one more dimension. */
 static void spoil_each_tensor(const staged *s, const trial *original) {
@@ -154,7 +189,8 @@ Test(arguments, no_tensor_goes_unchecked) {
   on_each_backend(conv1d_trial(&(conv1d_case){4, 16, 2, .choices = true, .ring = true}), spoil_each_tensor);
   on_each_backend(conv1d_trial(&(conv1d_case){4, 16, 2, .ragged = true, .speculative = true}),
                   spoil_each_tensor);
-  on_each_backend(norm_trial(&(norm_case){1, 8, 1, 2, 3}), spoil_each_tensor);
+  on_each_backend(norm_trial(&(norm_case){1, 8, 1, 2, 3, .parameters = GAMMA_AND_BETA}), spoil_each_tensor);
+  on_each_backend(norm_trial(&modulated), spoil_each_tensor);
 }
 
 static void spoil_packing(const staged *s, const trial *original) {

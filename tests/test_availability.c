@@ -46,7 +46,7 @@ ParameterizedTest(named *n, availability, kernel) {
 }
 
 Test(availability, every_kernel_is_listed) {
-  for (convstep_operation operation = CONVSTEP_CONV3D; operation <= CONVSTEP_NORM_SILU; operation++)
+  for (convstep_operation operation = CONVSTEP_CONV3D; operation <= CONVSTEP_GROUP_NORM_SILU; operation++)
     EACH_KERNEL(k, operation)
       cr_expect(k->is_variant || find(k->name), "add %s to this file's list", k->name);
 }

@@ -47,8 +47,18 @@ static const conv1d_case conv1d_cases[] = {
     {7, 64, SERVING, .choices = true, .taps = 3, .state_dtype = CONVSTEP_F32},
     {1100, 8192, .weight_dtype = CONVSTEP_F32}};
 
-static const norm_case norm_cases[] = {{1, 96, 1, 3, 19, .x = CHANNELS_LAST, .y = CHANNELS_LAST},
-                                       {1, 3, 1, 3, 19, CONVSTEP_F16}};
+#define LAST .x = CHANNELS_LAST, .y = CHANNELS_LAST
+#define MODULATED .scale_frames = 1, .scale_height = 3, .scale_width = 1
+
+static const norm_case norm_cases[] = {
+    {1, 96, 1, 3, 19, LAST},
+    {2, 520, 1, 1, 3, CONVSTEP_F32, LAST, .parameters = FOR_EACH_SAMPLE},
+    {1, 3, 1, 3, 19, CONVSTEP_F16},
+    /* GroupNorm channels-last, in planes, and by element. */
+    {1, 96, 2, 3, 19, LAST, .groups = 8, MODULATED, .scale = CHANNELS_LAST},
+    {1, 96, 2, 3, 19, CONVSTEP_F32, LAST, .groups = 8, MODULATED},
+    {1, 6, 2, 3, 19, CONVSTEP_F16, .groups = 2, .per_frame = true, MODULATED},
+    {1, 6, 2, 9, 19, .x = CROPPED, .groups = 2}};
 
 #define CHECK_ALL(name)                                                                                      \
   for (int i = 0; i < CS_COUNT(name##_cases); i++) {                                                         \

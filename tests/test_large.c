@@ -52,3 +52,38 @@ Test(large, conv1d_far_slots_and_rows) {
   check_in_place(conv1d_trial(&(conv1d_case){5, 64, .slots = true, .state = FAR}));
   check_in_place(conv1d_trial(&(conv1d_case){5, 64, .x = FAR}));
 }
+
+Test(large, norm_strides) {
+  for (int64_t groups = 0; groups <= 4; groups += 4)
+    check_in_place(norm_trial(&(norm_case){3, 16, 2, 9, 15, .x = FAR, .y = FAR, .groups = groups}));
+}
+
+/* x repeats one frame, so each frame of y must be the norm of that frame alone. */
+static void check_repeated_frame(norm_case c, int64_t frames) {
+  trial many = norm_trial(&c);
+  sample want = expect_all(&many);
+  convstep_group_norm_silu_args *a = &many.args.group_norm;
+  a->x.shape[2] = frames;
+  a->x.strides[2] = 0;
+  a->y = trial_tensor(&many, a->x.dtype, 5, a->x.shape, c.y, true);
+  const block *y = &many.blocks[many.block_count - 1];
+  EACH_KERNEL(k, CONVSTEP_GROUP_NORM_SILU) {
+    memset(y->data, POISON, y->bytes);
+    must(run_trial(k->context, &many));
+    for (int64_t t = 0; t < frames; t += (frames - 1) / 4) {
+      trial view = many;
+      view.args.group_norm.y = slice(a->y, 2, t, 1);
+      sample got = observe(&view, &want);
+      expect_right(&got, &want, "a repeated frame", k->name);
+      sample_free(&got);
+    }
+  }
+  sample_free(&want);
+  trial_free(&many);
+}
+
+Test(large, group_norm_slab) {
+  check_repeated_frame((norm_case){1, 1, 1, 1023, 1025, .groups = 1}, 4101);
+  check_repeated_frame((norm_case){1, 128, 1, 91, 91, .x = CHANNELS_LAST, .y = CHANNELS_LAST, .groups = 32},
+                       4101);
+}

@@ -13,6 +13,8 @@ static step_args sized(convstep_operation operation, const int64_t n[SIZES], con
                         tokens = nowhere(3, x.shape), state = nowhere(3, (int64_t[]){n[B], n[CIN], 3});
   if (operation == CONVSTEP_NORM_SILU)
     return (step_args){.norm = {sizeof(convstep_norm_silu_args), x, nowhere(1, &n[CIN]), x}};
+  if (operation == CONVSTEP_GROUP_NORM_SILU)
+    return (step_args){.group_norm = {sizeof(convstep_group_norm_silu_args), x, .y = x, .groups = 1}};
   if (operation == CONVSTEP_CONV1D)
     return (step_args){.conv1d = {sizeof(convstep_conv1d_args), tokens, state,
                                   nowhere(2, (int64_t[]){n[CIN], 4}), .y = tokens, .state_out = state}};
@@ -56,7 +58,9 @@ static const struct {
              {CONVSTEP_CONV1D, TC, {32768, 32768, 0, 1024}},
              {CONVSTEP_NORM_SILU, CIN, {1, WIDEST, 0, 1, 1, 1}},
              {CONVSTEP_NORM_SILU, W, {1, 1, 0, 1, 1, LONGEST}},
-             {CONVSTEP_NORM_SILU, W, {1, 1024, 0, 1, 32768, 32768}}};
+             {CONVSTEP_NORM_SILU, W, {1, 1024, 0, 1, 32768, 32768}},
+             {CONVSTEP_GROUP_NORM_SILU, CIN, {1, WIDEST, 0, 1, 1, 1}},
+             {CONVSTEP_GROUP_NORM_SILU, W, {1, 1024, 0, 1, 32768, 32768}}};
 
 Test(limits, one_past_each_is_refused_under_a_cap_on_memory_and_time) {
   convstep_context *cpu = open_context(CONVSTEP_BACKEND_CPU, NULL, 0),
@@ -89,7 +93,7 @@ static size_t workspace_of(const kernel *k, convstep_operation operation, const 
 
 Test(limits, ten_times_the_job_takes_at_most_ten_times_the_workspace) {
   const int64_t usual[SIZES] = {1, 128, 128, 3, 256, 288};
-  for (convstep_operation operation = CONVSTEP_CONV3D; operation <= CONVSTEP_NORM_SILU; operation++)
+  for (convstep_operation operation = CONVSTEP_CONV3D; operation <= CONVSTEP_GROUP_NORM_SILU; operation++)
     EACH_KERNEL(k, operation)
       for (int i = 0; i < 2 * SIZES && takes_every_step(k); i++) {
         int64_t n[SIZES];

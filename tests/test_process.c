@@ -239,7 +239,8 @@ Test(process, a_refused_launch_is_a_status_and_the_context_goes_on, .init = skip
   int (*end_capture)(void *, void **) = dlsym(driver, "cuStreamEndCapture");
   convstep_context *context = open_context(CONVSTEP_BACKEND_CUDA, NULL, 0);
   trial trials[] = {conv3d_trial(&worth_a_team), conv1d_trial(&(conv1d_case){3, 64}),
-                    norm_trial(&(norm_case){1, 8, 1, 2, 3})};
+                    norm_trial(&(norm_case){1, 8, 1, 2, 3}),
+                    norm_trial(&(norm_case){1, 8, 1, 2, 3, .groups = 2})};
   for (trial *t = trials; t < trials + CS_COUNT(trials); t++) {
     staged s;
     must(stage(context, t, &s));

@@ -72,7 +72,8 @@ Test(verdict, only_cuda_may_round_to_tf32_and_none_may_truncate) {
 Test(verdict, threads_change_no_bit_of_the_reference) {
   trial trials[] = {conv3d_trial(&(conv3d_case){2, 70, 40, 2, 9, 21, .with_residual = true}),
                     conv1d_trial(&(conv1d_case){40, 2100, .slots = true, .in_place = true}),
-                    norm_trial(&(norm_case){1, 96, 2, 20, 20})};
+                    norm_trial(&(norm_case){1, 96, 2, 20, 20}),
+                    norm_trial(&(norm_case){1, 16, 2, 20, 20, .groups = 8})};
   for (trial *t = trials; t < trials + CS_COUNT(trials); t++) {
     sample alone = expect_on(t, true, 1), team = expect_all(t);
     cr_expect(same_bits(&alone, &team), "trial %d", (int)(t - trials));

@@ -80,13 +80,42 @@ static void describe_conv1d(choices *c, convstep_conv1d_args *a) {
   a->null_slot = number(c, 0, 7);
 }
 
+static convstep_tensor norm_parameter(choices *c, const convstep_tensor *x) {
+  const convstep_dtype dtype = pick(c, 2) ? CONVSTEP_F32 : x->dtype;
+  return pick(c, 2) ? TENSOR(dtype, x->shape[0], x->shape[1]) : OPTIONAL(dtype, x->shape[1]);
+}
+
+static int64_t times(int64_t a, int64_t b) { return (int64_t)((uint64_t)a * (uint64_t)b); }
+
 static void describe_norm(choices *c, convstep_norm_silu_args *a) {
-  const convstep_dtype dtype = CONVSTEP_BF16 + pick(c, 2);
+  const convstep_dtype dtype = CONVSTEP_BF16 + pick(c, 3);
   const int64_t b = number(c, 1, 2), channels = number(c, 1, 40), t = number(c, 1, 2), h = number(c, 1, 2),
                 w = number(c, 1, 18);
   a->x = TENSOR(dtype, b, channels, t, h, w);
-  a->gamma = TENSOR(dtype, channels);
+  a->gamma = norm_parameter(c, &a->x);
+  a->beta = norm_parameter(c, &a->x);
   a->y = TENSOR(dtype, b, channels, t, h, w);
+  a->activation = (convstep_activation)number(c, 0, 1);
+  a->has_epsilon = pick(c, 2);
+  a->epsilon = a->has_epsilon || rarely(c) ? (float)number(c, 0, 2) : 0;
+}
+
+static void describe_group_norm(choices *c, convstep_group_norm_silu_args *a) {
+  const convstep_dtype dtype = CONVSTEP_BF16 + pick(c, 3);
+  a->groups = number(c, 1, 4);
+  const int64_t b = number(c, 1, 2), channels = times(a->groups, number(c, 1, 6)), t = number(c, 1, 2),
+                h = number(c, 1, 2), w = number(c, 1, 9), rows = times(h, number(c, 1, 2)),
+                columns = times(w, number(c, 1, 3));
+  a->x = TENSOR(dtype, b, channels, t, rows, columns);
+  a->gamma = norm_parameter(c, &a->x);
+  a->beta = norm_parameter(c, &a->x);
+  const int64_t scale_frames = pick(c, 2) ? 1 : t;
+  a->scale = OPTIONAL(dtype, b, channels, scale_frames, h, w);
+  if (a->scale.rank || rarely(c))
+    a->shift = TENSOR(dtype, b, channels, scale_frames, h, w);
+  a->y = TENSOR(dtype, b, channels, t, rows, columns);
+  a->epsilon = (float)number(c, 0, 2);
+  a->per_frame = pick(c, 2);
   a->activation = (convstep_activation)number(c, 0, 1);
 }
 
@@ -133,7 +162,8 @@ static convstep_status run_nothing(const convstep_context *context, const cs_ker
 #define IDLE(id)                                                                                             \
   &(const cs_kernel) { .name = "idle", .operation = (id), .run = run_nothing }
 static const cs_kernel *const idle_kernels[] = {IDLE(CONVSTEP_CONV3D), IDLE(CONVSTEP_CONV1D),
-                                                IDLE(CONVSTEP_NORM_SILU), NULL};
+                                                IDLE(CONVSTEP_NORM_SILU), IDLE(CONVSTEP_GROUP_NORM_SILU),
+                                                NULL};
 static const cs_backend idle_backend = {CONVSTEP_BACKEND_CPU, "idle", idle_kernels};
 static const convstep_context idle = {.backend = &idle_backend, .forced_variant = -1};
 
@@ -189,10 +219,8 @@ static convstep_status call(choices *c, convstep_operation operation, step_args 
   for (int i = tensors_of(operation, args, views) - 1; i >= 0; i--)
     if (!admit(views[i]))
       return run_step(&idle, operation, args);
-  if (operation == CONVSTEP_CONV3D) {
-    args->conv3d.workspace_bytes = plan.workspace_bytes;
-    args->conv3d.workspace = buffer_for(c, &args->conv3d.workspace_bytes, &allocations[1]);
-  }
+  void *workspace = buffer_for(c, &plan.workspace_bytes, &allocations[1]);
+  set_workspace(operation, args, workspace, plan.workspace_bytes);
   return run_step(context, operation, args);
 }
 
@@ -206,9 +234,9 @@ __attribute__((no_sanitize("address", "undefined", "coverage"))) static uint64_t
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   choices input = {data, data + size}, *c = &input;
-  const convstep_operation operation = (convstep_operation)pick(c, 3);
+  const convstep_operation operation = (convstep_operation)pick(c, OPERATION_COUNT);
   const size_t sizes[] = {sizeof(convstep_conv3d_args), sizeof(convstep_conv1d_args),
-                          sizeof(convstep_norm_silu_args)};
+                          sizeof(convstep_norm_silu_args), sizeof(convstep_group_norm_silu_args)};
   step_args args;
   memset(&args, 0, sizeof args);
   args.conv3d.struct_size = sizes[operation] - (rarely(c) ? (size_t)pick(c, 256) : 0);
@@ -216,8 +244,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     describe_conv3d(c, &args.conv3d);
   else if (operation == CONVSTEP_CONV1D)
     describe_conv1d(c, &args.conv1d);
-  else
+  else if (operation == CONVSTEP_NORM_SILU)
     describe_norm(c, &args.norm);
+  else
+    describe_group_norm(c, &args.group_norm);
 
   convstep_tensor *views[MAX_TENSORS];
   const int count = tensors_of(operation, &args, views);

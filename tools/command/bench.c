@@ -72,7 +72,7 @@ static bool measure_variants(table *out, const request *r, const convstep_contex
 }
 
 int run_bench(const request *r) {
-  static const column columns[] = {{"operation", 9},
+  static const column columns[] = {{"operation", 15},
                                    {"shape", 22},
                                    {"kernel", 20},
                                    {"error", 8, "%.2e"},
@@ -88,7 +88,7 @@ int run_bench(const request *r) {
                                    {0}};
   convstep_context *context = open_requested(r);
   table out = begin_table(columns, r->json);
-  tally means[CONVSTEP_NORM_SILU + 1] = {0};
+  tally means[OPERATION_COUNT] = {0};
   bool passed = true, sampled = false;
   for (const shape *size = r->shapes; size < r->shapes + r->shape_count; size++) {
     char text[SHAPE_TEXT];
@@ -105,7 +105,7 @@ int run_bench(const request *r) {
     sample_free(&want);
     trial_free(&t);
   }
-  for (convstep_operation operation = CONVSTEP_CONV3D; operation <= CONVSTEP_NORM_SILU; operation++) {
+  for (int operation = 0; operation < OPERATION_COUNT; operation++) {
     const tally *m = &means[operation];
     if (m->count > 1)
       add_row(&out, (cell[]){{operation_name(operation)},

@@ -11,7 +11,7 @@
 
 enum { BACKENDS = 2, LIST_BYTES = 256 };
 
-static const column columns[] = {{"operation", 9},
+static const column columns[] = {{"operation", 15},
                                  {"shape", 22},
                                  {"backend", 7},
                                  {"kernel", 12},

@@ -6,8 +6,8 @@
 #include "table.h"
 
 int run_info(const request *r) {
-  static const column columns[] = {{"backend", 9}, {"operation", 9}, {"kernel", 21},
-                                   {"status", 11}, {"detail"},       {0}};
+  static const column columns[] = {{"backend", 9}, {"operation", 15}, {"kernel", 21},
+                                   {"status", 11}, {"detail"},        {0}};
   const char *const names[] = {NULL, "cuda", "cpu", "reference"};
   /* Where a bad driver makes auto fail, this is the command that tells why. */
   convstep_context *chosen =

@@ -35,7 +35,8 @@ static const char *default_set(const request *r, bool benchmarks) {
 
 /* Null if the word names none. */
 static const convstep_operation *operation_named(const char *word) {
-  static const convstep_operation all[] = {CONVSTEP_CONV3D, CONVSTEP_CONV1D, CONVSTEP_NORM_SILU};
+  static const convstep_operation all[] = {CONVSTEP_CONV3D, CONVSTEP_CONV1D, CONVSTEP_NORM_SILU,
+                                           CONVSTEP_GROUP_NORM_SILU};
   for (int i = 0; i < CS_COUNT(all); i++)
     if (strcasecmp(word, operation_name(all[i])) == 0)
       return &all[i];
@@ -51,7 +52,7 @@ static bool add_set(request *r, const char *name, uint64_t seed, unsigned operat
   for (const shape *s = set.shapes; s < set.shapes + set.shape_count; s++) {
     const int64_t *n = s->sizes;
     *next_shape(r) = *s;
-    if (s->operation == CONVSTEP_CONV3D && operations >> CONVSTEP_NORM_SILU & 1)
+    if (s->operation == CONVSTEP_CONV3D && operations >> CONVSTEP_NORM_SILU)
       *next_shape(r) = (shape){CONVSTEP_NORM_SILU, {n[0], n[1], n[3], n[4], n[5]}};
   }
   return true;
@@ -70,6 +71,13 @@ static void read_shapes(char **words, uint64_t seed, bool benchmarks, request *r
   }
   if (r->shape_count == 0)
     (void)add_set(r, default_set(r, benchmarks), seed, operations);
+  /* The norms' shapes look alike, and are read as norm_silu's. */
+  for (int i = 0, count = r->shape_count; i < count && operations >> CONVSTEP_GROUP_NORM_SILU & 1; i++)
+    if (r->shapes[i].operation == CONVSTEP_NORM_SILU) {
+      shape *twin = next_shape(r);
+      *twin = r->shapes[i];
+      twin->operation = CONVSTEP_GROUP_NORM_SILU;
+    }
   int kept = 0;
   for (int i = 0; i < r->shape_count; i++)
     if (!operations || operations >> r->shapes[i].operation & 1)

@@ -16,9 +16,9 @@ const char USAGE[] =
     "  check   every kernel against the reference and the other backend; exits 1 on a miss\n"
     "  bench   speed, beside this machine's limit\n"
     "\n"
-    "  OPERATION  conv3d, conv1d or norm_silu; the last runs on the inputs of a set's conv3d shapes\n"
+    "  OPERATION  conv3d, conv1d, norm_silu or group_norm_silu; a set gives the norms conv3d's inputs\n"
     "  SET        correctness (check's default), quick, benchmark, or regime (20 random shapes each)\n"
-    "  SHAPE      B,Cin,Cout,Tc,H,W for conv3d, B,D for conv1d, or B,C,T,H,W for norm_silu\n"
+    "  SHAPE      B,Cin,Cout,Tc,H,W for conv3d, B,D for conv1d, or B,C,T,H,W for a norm\n"
     "\n"
     "  --backend auto|cuda|cpu|reference     --kernel NAME      --threads N\n"
     "  --dtype bf16|fp16|fp32                --seed N           --json\n"
@@ -33,8 +33,13 @@ const char USAGE[] =
     "      (zeros|replicate|reflect|none)    --no-carry         (no cache_out)\n"
     "  --history zeros|replicate             --cached 0|1|2     (frames; 2, or 0 with --history)\n"
     "  --filter 3x3x3|1x3x3                  --transformed      (packed, with transformed filters)\n"
-    "for conv1d and norm_silu:\n"
+    "for conv1d and the norms:\n"
     "  --activation silu|none\n"
+    "for the norms:\n"
+    "  --parameters gamma|none|both|per-sample                  --epsilon X\n"
+    "for group_norm_silu:\n"
+    "  --groups N  (32 if that divides C)    --per-frame\n"
+    "  --modulation N                        (scale and shift, with sides N times shorter than x's)\n"
     "for conv1d:\n"
     "  --taps 2|3|4                          --tokens N         (of each row)\n"
     "  --state-dtype bf16|fp16|fp32          --spare-columns N  (of the state, beyond the history)\n"
@@ -59,6 +64,14 @@ static int number(const char *option, int least, int most) {
   return (int)value;
 }
 
+static float positive_number(const char *option) {
+  char *end = NULL;
+  const float value = strtof(optarg, &end);
+  if (*end || !(value > 0))
+    fail("%s is '%s', expected a number above 0", option, optarg);
+  return value;
+}
+
 static convstep_dtype dtype(const char *option) {
   return CONVSTEP_BF16 + CHOOSE(option, optarg, "bf16", "fp16", "fp32");
 }
@@ -76,22 +89,43 @@ static void read_indices(conv1d_case *c) {
   *kinds[CHOOSE("--indices", optarg, "slots", "choices", "ragged", "ring", "speculative")] = true;
 }
 
-static const struct option options[] = {{"backend", 1, NULL, 'b'},       {"kernel", 1, NULL, 'k'},
-                                        {"threads", 1, NULL, 't'},       {"dtype", 1, NULL, 'd'},
-                                        {"seed", 1, NULL, 's'},          {"json", 0, NULL, 'j'},
-                                        {"layout", 1, NULL, 'l'},        {"variants", 0, NULL, 'v'},
-                                        {"weight-dtype", 1, NULL, 'W'},  {"full", 0, NULL, 'f'},
-                                        {"no-bias", 0, NULL, 'B'},       {"in-place", 0, NULL, 'i'},
-                                        {"math", 1, NULL, 'm'},          {"packed", 0, NULL, 'w'},
-                                        {"padding", 1, NULL, 'p'},       {"residual", 0, NULL, 'r'},
-                                        {"no-carry", 0, NULL, 'C'},      {"history", 1, NULL, 'H'},
-                                        {"cached", 1, NULL, 'c'},        {"filter", 1, NULL, 'F'},
-                                        {"activation", 1, NULL, 'a'},    {"taps", 1, NULL, 'T'},
-                                        {"tokens", 1, NULL, 'n'},        {"state-dtype", 1, NULL, 'S'},
-                                        {"spare-columns", 1, NULL, 'x'}, {"window", 1, NULL, 'o'},
-                                        {"padding-rows", 1, NULL, 'P'},  {"indices", 1, NULL, 'I'},
-                                        {"transformed", 0, NULL, 'U'},   {"help", 0, NULL, 'h'},
-                                        {"version", 0, NULL, 'V'},       {0}};
+static const struct option options[] = {{"backend", 1, NULL, 'b'},
+                                        {"kernel", 1, NULL, 'k'},
+                                        {"threads", 1, NULL, 't'},
+                                        {"dtype", 1, NULL, 'd'},
+                                        {"seed", 1, NULL, 's'},
+                                        {"json", 0, NULL, 'j'},
+                                        {"layout", 1, NULL, 'l'},
+                                        {"variants", 0, NULL, 'v'},
+                                        {"weight-dtype", 1, NULL, 'W'},
+                                        {"full", 0, NULL, 'f'},
+                                        {"no-bias", 0, NULL, 'B'},
+                                        {"in-place", 0, NULL, 'i'},
+                                        {"math", 1, NULL, 'm'},
+                                        {"packed", 0, NULL, 'w'},
+                                        {"padding", 1, NULL, 'p'},
+                                        {"residual", 0, NULL, 'r'},
+                                        {"no-carry", 0, NULL, 'C'},
+                                        {"history", 1, NULL, 'H'},
+                                        {"cached", 1, NULL, 'c'},
+                                        {"filter", 1, NULL, 'F'},
+                                        {"activation", 1, NULL, 'a'},
+                                        {"taps", 1, NULL, 'T'},
+                                        {"tokens", 1, NULL, 'n'},
+                                        {"state-dtype", 1, NULL, 'S'},
+                                        {"spare-columns", 1, NULL, 'x'},
+                                        {"window", 1, NULL, 'o'},
+                                        {"padding-rows", 1, NULL, 'P'},
+                                        {"indices", 1, NULL, 'I'},
+                                        {"transformed", 0, NULL, 'U'},
+                                        {"parameters", 1, NULL, 'A'},
+                                        {"epsilon", 1, NULL, 'e'},
+                                        {"groups", 1, NULL, 'g'},
+                                        {"per-frame", 0, NULL, 'R'},
+                                        {"modulation", 1, NULL, 'M'},
+                                        {"help", 0, NULL, 'h'},
+                                        {"version", 0, NULL, 'V'},
+                                        {0}};
 
 static bool given[128]; /* by an option's letter */
 
@@ -102,7 +136,7 @@ static void complete(request *r) {
   if (given['H'] && !given['c'])
     clip->missing_frames = 2;
   clip->cache = clip->weight = clip->residual = clip->y = clip->cache_out = clip->x;
-  rows->state = r->norm.x = r->norm.y = clip->x;
+  rows->state = r->norm.x = r->norm.y = r->norm.scale = clip->x;
   rows->x_dtype = r->norm.dtype = clip->dtype;
   rows->state_dtype = given['S'] ? rows->state_dtype : clip->dtype;
   rows->weight_dtype = given['W'] ? rows->weight_dtype : clip->dtype;
@@ -145,6 +179,13 @@ uint64_t read_options(int count, char **arguments, request *r) {
     case 'a':
       rows->no_activation = r->norm.no_activation = CHOOSE("--activation", optarg, "silu", "none");
       break;
+    case 'A':
+      r->norm.parameters = CHOOSE("--parameters", optarg, "gamma", "none", "both", "per-sample");
+      break;
+    case 'e': r->norm.epsilon = positive_number("--epsilon"); break;
+    case 'g': r->norm.groups = number("--groups", 1, CONVSTEP_MAX_CHANNELS); break;
+    case 'R': r->norm.per_frame = true; break;
+    case 'M': r->upsampling = number("--modulation", 1, 4096); break;
     case 'T': rows->taps = number("--taps", 2, CS_MAX_TAPS); break;
     case 'n': rows->tokens = number("--tokens", 1, 4096); break;
     case 'S': rows->state_dtype = dtype("--state-dtype"); break;

@@ -6,7 +6,7 @@
 
 enum { MAX_SHAPES = 256, SHAPE_TEXT = 96 };
 
-/* (B, Cin, Cout, Tc, H, W), (B, D), or (B, C, T, H, W) for norm_silu. */
+/* (B, Cin, Cout, Tc, H, W), (B, D), or (B, C, T, H, W) for a norm. */
 typedef struct shape {
   convstep_operation operation;
   int64_t sizes[6];
@@ -21,6 +21,7 @@ typedef struct request {
   conv3d_case conv3d;
   conv1d_case conv1d;
   norm_case norm;
+  int upsampling; /* of group_norm_silu's scale and shift; 0: there are none */
   int shape_count;
   shape shapes[MAX_SHAPES];
 } request;

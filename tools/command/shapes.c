@@ -99,8 +99,11 @@ const char *shape_text(const shape *s, char text[SHAPE_TEXT]) {
 }
 
 const char *operation_name(convstep_operation operation) {
-  return (const char *[]){"conv3d", "conv1d", "norm_silu"}[operation];
+  return (const char *[]){"conv3d", "conv1d", "norm_silu", "group_norm_silu"}[operation];
 }
+
+/* The models' 32, or its largest divisor that also divides the channels. */
+static int64_t usual_groups(int64_t channels) { return cs_min(channels & -channels, 32); }
 
 trial trial_for(const request *r, const shape *s) {
   const int64_t *n = s->sizes;
@@ -112,9 +115,14 @@ trial trial_for(const request *r, const shape *s) {
   if (r->conv1d.weight_dtype != r->conv3d.dtype && r->conv1d.weight_dtype != CONVSTEP_F32)
     fail("for %s, --weight-dtype must be fp32 or the same as --dtype: only conv1d takes any mix",
          operation_name(s->operation));
-  if (s->operation == CONVSTEP_NORM_SILU) {
+  if (s->operation != CONVSTEP_CONV3D) {
     norm_case c = r->norm;
     c.batch = n[0], c.channels = n[1], c.frames = n[2], c.height = n[3], c.width = n[4];
+    c.groups = s->operation == CONVSTEP_NORM_SILU ? 0 : c.groups ? c.groups : usual_groups(c.channels);
+    c.epsilon = c.groups && c.epsilon == 0 ? 1e-5F : c.epsilon;
+    if (c.groups && r->upsampling)
+      c.scale_frames = c.frames, c.scale_height = cs_ceil_div(c.height, r->upsampling),
+      c.scale_width = cs_ceil_div(c.width, r->upsampling);
     return norm_trial(&c);
   }
   conv3d_case c = r->conv3d;
@@ -146,6 +154,8 @@ double work_of(const trial *t) {
   }
   if (t->operation == CONVSTEP_NORM_SILU)
     return 2 * bytes_of(&t->args.norm.x);
+  if (t->operation == CONVSTEP_GROUP_NORM_SILU) /* which reads x twice */
+    return 3 * bytes_of(&t->args.group_norm.x);
   const convstep_conv1d_args *a = &t->args.conv1d;
   const int64_t rows = a->token_offsets.rank ? a->token_offsets.shape[0] - 1 : a->x.shape[0];
   const convstep_tensor history = slice(slice(a->state, 0, 0, rows), 2, 0, a->weight.shape[1] - 1);

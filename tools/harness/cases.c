@@ -1,6 +1,7 @@
 /* From the description of a case to its trial. */
 #include <math.h>
 
+#include "element.h"
 #include "trial.h"
 
 static convstep_dtype or_bf16(convstep_dtype dtype) { return dtype ? dtype : CONVSTEP_BF16; }
@@ -143,15 +144,56 @@ trial conv1d_trial(const conv1d_case *c) {
   return t;
 }
 
+/* ---- The norms ---- */
+
+static void add_to_each(const convstep_tensor *view, float addend) {
+  for (int64_t i = 0; i < count_elements(view); i++)
+    cs_store(element_at(view, i), view->dtype, 0, cs_load(element_at(view, i), view->dtype, 0) + addend);
+}
+
+static convstep_tensor norm_parameter(trial *t, const norm_case *c, uint64_t seed) {
+  const int64_t shape[] = {c->batch, c->channels};
+  const int rank = c->parameters == FOR_EACH_SAMPLE ? 2 : 1;
+  return input(t, c->fp32_gamma ? CONVSTEP_F32 : or_bf16(c->dtype), rank, shape + 2 - rank, DENSE, NORMAL, 1,
+               seed);
+}
+
 trial norm_trial(const norm_case *c) {
-  trial t = {.operation = CONVSTEP_NORM_SILU};
-  convstep_norm_silu_args *a = &t.args.norm;
+  trial t = {.operation = c->groups ? CONVSTEP_GROUP_NORM_SILU : CONVSTEP_NORM_SILU};
+  const convstep_activation activation =
+      c->no_activation ? CONVSTEP_ACTIVATION_NONE : CONVSTEP_ACTIVATION_SILU;
   const int64_t shape[] = {c->batch, c->channels, c->frames, c->height, c->width};
-  *a = (convstep_norm_silu_args){.struct_size = sizeof *a,
-                                 .activation =
-                                     c->no_activation ? CONVSTEP_ACTIVATION_NONE : CONVSTEP_ACTIVATION_SILU};
-  a->x = input(&t, or_bf16(c->dtype), 5, shape, c->x, NORMAL, 3, 1);
-  a->y = c->in_place ? overwrite(&t, a->x) : trial_tensor(&t, a->x.dtype, 5, shape, c->y, true);
-  a->gamma = input(&t, c->fp32_gamma ? CONVSTEP_F32 : a->x.dtype, 1, &c->channels, DENSE, NORMAL, 1, 2);
+  const convstep_tensor x = input(&t, or_bf16(c->dtype), 5, shape, c->x, NORMAL, 3, 1), none = {0};
+  if (c->mean != 0)
+    add_to_each(&x, c->mean);
+  const convstep_tensor y = c->in_place ? overwrite(&t, x) : trial_tensor(&t, x.dtype, 5, shape, c->y, true);
+  const convstep_tensor gamma = c->parameters != NO_PARAMETERS ? norm_parameter(&t, c, 2) : none;
+  const convstep_tensor beta = c->parameters >= GAMMA_AND_BETA ? norm_parameter(&t, c, 3) : none;
+  if (!c->groups) {
+    t.args.norm = (convstep_norm_silu_args){sizeof t.args.norm,
+                                            x,
+                                            gamma,
+                                            y,
+                                            .activation = activation,
+                                            .beta = beta,
+                                            .has_epsilon = c->epsilon != 0,
+                                            .epsilon = c->epsilon};
+    return t;
+  }
+  convstep_group_norm_silu_args *a = &t.args.group_norm;
+  *a = (convstep_group_norm_silu_args){sizeof *a,
+                                       x,
+                                       gamma,
+                                       beta,
+                                       .y = y,
+                                       .groups = c->groups,
+                                       .epsilon = c->epsilon,
+                                       .per_frame = c->per_frame,
+                                       .activation = activation};
+  if (c->scale_frames) {
+    const int64_t coarse[] = {c->batch, c->channels, c->scale_frames, c->scale_height, c->scale_width};
+    a->scale = input(&t, x.dtype, 5, coarse, c->scale, NORMAL, 1, 4);
+    a->shift = input(&t, x.dtype, 5, coarse, c->scale, NORMAL, 1, 5);
+  }
   return t;
 }

@@ -33,7 +33,8 @@ convstep_status plan_step(const convstep_context *context, convstep_operation op
   switch (operation) {
   case CONVSTEP_CONV3D: return convstep_conv3d_plan(context, &args->conv3d, plan);
   case CONVSTEP_CONV1D: return convstep_conv1d_plan(context, &args->conv1d, plan);
-  default: return convstep_norm_silu_plan(context, &args->norm, plan);
+  case CONVSTEP_NORM_SILU: return convstep_norm_silu_plan(context, &args->norm, plan);
+  default: return convstep_group_norm_silu_plan(context, &args->group_norm, plan);
   }
 }
 
@@ -42,7 +43,8 @@ convstep_status run_step(const convstep_context *context, convstep_operation ope
   switch (operation) {
   case CONVSTEP_CONV3D: return convstep_conv3d_step(context, &args->conv3d);
   case CONVSTEP_CONV1D: return convstep_conv1d_step(context, &args->conv1d);
-  default: return convstep_norm_silu(context, &args->norm);
+  case CONVSTEP_NORM_SILU: return convstep_norm_silu(context, &args->norm);
+  default: return convstep_group_norm_silu(context, &args->group_norm);
   }
 }
 
@@ -84,8 +86,8 @@ convstep_status stage(const convstep_context *context, trial *t, staged *s) {
     pack_weight(s);
   must(plan_step(context, t->operation, &s->args, &s->plan));
   if (s->plan.workspace_bytes > 0) {
-    s->args.conv3d.workspace = s->workspace = allocate_poisoned(context, s->plan.workspace_bytes);
-    s->args.conv3d.workspace_bytes = s->plan.workspace_bytes;
+    s->workspace = allocate_poisoned(context, s->plan.workspace_bytes);
+    set_workspace(t->operation, &s->args, s->workspace, s->plan.workspace_bytes);
   }
   return CONVSTEP_OK;
 }

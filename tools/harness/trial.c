@@ -99,12 +99,14 @@ convstep_tensor trial_tensor(trial *t, convstep_dtype dtype, int rank, const int
 int tensors_of(convstep_operation operation, step_args *args, convstep_tensor *views[MAX_TENSORS]) {
   convstep_conv3d_args *v = &args->conv3d;
   convstep_conv1d_args *d = &args->conv1d;
+  convstep_group_norm_silu_args *g = &args->group_norm;
   convstep_tensor *const all[][MAX_TENSORS] = {
       [CONVSTEP_CONV3D] = {&v->x, &v->cache, &v->weight, &v->bias, &v->residual, &v->y, &v->cache_out},
       [CONVSTEP_CONV1D] = {&d->x, &d->state, &d->weight, &d->bias, &d->y, &d->state_out, &d->slots,
                            &d->read_choice, &d->write_choice, &d->token_offsets, &d->ring_positions,
                            &d->accepted_tokens},
-      [CONVSTEP_NORM_SILU] = {&args->norm.x, &args->norm.gamma, &args->norm.y}};
+      [CONVSTEP_NORM_SILU] = {&args->norm.x, &args->norm.gamma, &args->norm.y, &args->norm.beta},
+      [CONVSTEP_GROUP_NORM_SILU] = {&g->x, &g->gamma, &g->beta, &g->scale, &g->shift, &g->y}};
   int count = 0;
   for (; count < MAX_TENSORS && all[operation][count]; count++)
     views[count] = all[operation][count];
@@ -112,15 +114,21 @@ int tensors_of(convstep_operation operation, step_args *args, convstep_tensor *v
 }
 
 convstep_tensor *output_of(convstep_operation operation, step_args *args) {
-  return operation == CONVSTEP_CONV3D   ? &args->conv3d.y
-         : operation == CONVSTEP_CONV1D ? &args->conv1d.y
-                                        : &args->norm.y;
+  return (convstep_tensor *[]){&args->conv3d.y, &args->conv1d.y, &args->norm.y,
+                               &args->group_norm.y}[operation];
 }
 
 convstep_tensor *carry_of(convstep_operation operation, step_args *args) {
   if (operation == CONVSTEP_CONV3D)
     return args->conv3d.cache_out.rank ? &args->conv3d.cache_out : NULL;
   return operation == CONVSTEP_CONV1D ? &args->conv1d.state_out : NULL;
+}
+
+void set_workspace(convstep_operation operation, step_args *args, void *workspace, size_t bytes) {
+  if (operation == CONVSTEP_CONV3D)
+    args->conv3d.workspace = workspace, args->conv3d.workspace_bytes = bytes;
+  if (operation == CONVSTEP_GROUP_NORM_SILU)
+    args->group_norm.workspace = workspace, args->group_norm.workspace_bytes = bytes;
 }
 
 void relocate(const trial *t, step_args *args, char *const copies[]) {

@@ -55,18 +55,25 @@ typedef struct conv1d_case {
   data_kind data;
 } conv1d_case;
 
+typedef enum norm_parameters { GAMMA_ALONE, NO_PARAMETERS, GAMMA_AND_BETA, FOR_EACH_SAMPLE } norm_parameters;
+
 typedef struct norm_case {
   int64_t batch, channels, frames, height, width;
   convstep_dtype dtype;
-  bool fp32_gamma, in_place;
-  layout x, y;
-  bool no_activation;
+  bool fp32_gamma, in_place, no_activation, per_frame;
+  layout x, y, scale;
+  norm_parameters parameters;
+  float epsilon;  /* 0: none */
+  float mean;     /* of x, whose deviation is 3 */
+  int64_t groups; /* any make it group_norm_silu, which alone has per_frame and scale */
+  int64_t scale_frames, scale_height, scale_width; /* 0 frames: no scale and shift */
 } norm_case;
 
 typedef union step_args {
   convstep_conv3d_args conv3d;
   convstep_conv1d_args conv1d;
   convstep_norm_silu_args norm;
+  convstep_group_norm_silu_args group_norm;
 } step_args;
 
 /* One tensor's memory, with poison in its gaps and before it. Guard pages lie on both sides. */
@@ -76,7 +83,7 @@ typedef struct block {
   bool written; /* by the step */
 } block;
 
-enum { MAX_TENSORS = 12, POISON = 0xff };
+enum { OPERATION_COUNT = CONVSTEP_GROUP_NORM_SILU + 1, MAX_TENSORS = 12, POISON = 0xff };
 
 typedef struct trial {
   convstep_operation operation;
@@ -107,6 +114,9 @@ int tensors_of(convstep_operation operation, step_args *args, convstep_tensor *v
 
 convstep_tensor *output_of(convstep_operation operation, step_args *args);
 convstep_tensor *carry_of(convstep_operation operation, step_args *args); /* null if there is none */
+
+/* Does nothing for an operation that has none. */
+void set_workspace(convstep_operation operation, step_args *args, void *workspace, size_t bytes);
 
 /* Points the tensors that lie in the trial's blocks at the same places in `copies`. */
 void relocate(const trial *t, step_args *args, char *const copies[]);
