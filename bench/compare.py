@@ -8,12 +8,14 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import convstep
 import torch
 import torch.nn.functional as F
+from sglang_peer import sglang_step
 from timing import graph_seconds, rates, relative_error, seconds
 from torch import Tensor
 
@@ -34,6 +36,21 @@ CONV3D: dict[str, list[Shape]] = {
         (1, 160, 128, 3, 256, 320),
         (1, 128, 224, 1, 352, 480),
         (2, 96, 96, 3, 224, 256),
+    ],
+    # The regime's worst corner: an odd width, where few multiplies hide it and cuDNN is at its best.
+    "odd": [
+        (1, 128, 128, 3, 256, 301),
+        (1, 256, 256, 1, 300, 331),
+        (1, 128, 128, 1, 300, 331),
+        (1, 64, 256, 1, 271, 423),
+    ],
+    "wide": [
+        (1, 384, 384, 2, 180, 320),
+        (1, 512, 512, 1, 176, 320),
+        (1, 512, 512, 4, 176, 320),
+        (1, 1024, 512, 4, 176, 320),
+        (1, 1024, 1024, 1, 44, 80),
+        (1, 1024, 1024, 2, 88, 160),
     ],
 }
 CONV1D: dict[str, list[Shape]] = {
@@ -96,12 +113,16 @@ def check_conv3d(
     want = torch_step(corner[0], corner[1], weight[-16:].cpu().double(), bias[-16:].cpu().double())[0]
     error = relative_error(result[0][-1:, -16:, :, -6:, -6:].cpu(), want[..., -6:, -6:])
     if not (error <= 5e-3 and torch.equal(result[1], torch.cat([cache, x[:, :, -2:]], 2)[:, :, -2:])):
-        raise SystemExit(f"convstep is wrong on {tuple(x.shape)}: error {error:.2e}")
+        raise SystemExit(f"a result is wrong on {tuple(x.shape)}: error {error:.2e}")
 
 
 def onednn_has_bf16() -> bool:
     """Without it PyTorch falls back to a slow loop, so the fair peer is fp32. ONEDNN_MAX_CPU_ISA counts."""
     return bool(torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def teraflop(shape: Shape) -> float:
+    return 2 * 27 * torch.Size(shape).numel() / 1e12
 
 
 def conv3d_row(shape: Shape, device: str, last: bool, columns: str) -> Row:
@@ -120,17 +141,23 @@ def conv3d_row(shape: Shape, device: str, last: bool, columns: str) -> Row:
         "convstep": lambda: step(*ours),
         "fast": lambda: step(*ours, math="fast"),
     }
-    if columns != "few":
+    if columns == "wide":
+        transformed = convstep.pack_weight(ours[2], math="fast", transform=True)
+        calls["transformed"] = lambda: step(ours[0], ours[1], transformed, bias, math="fast")
+    if columns in ("all", "options"):
         packed = convstep.pack_weight(ours[2])
         calls["packed"] = lambda: step(ours[0], ours[1], packed, bias)
     for call in calls.values():
         check_conv3d(call(), *ours)
     calls["bare"] = lambda: bare_conv3d(stream, bare_weight)
-    if columns != "few":
-        plain_peer, tuned_peer = (
+    if columns == "wide" and (sglang := sglang_step(*tuned[:3])):
+        check_conv3d(sglang(), *tuned[:3], torch.zeros_like(bias))
+        calls["sglang"] = sglang
+    if columns in ("all", "options"):
+        dense_peer, tuned_peer = (
             [each.to(peer_type) for each in tensors] for tensors in ((x, cache, weight, bias), tuned)
         )
-        calls |= {"torch": lambda: torch_step(*plain_peer), "torch_last": lambda: torch_step(*tuned_peer)}
+        calls |= {"torch": lambda: torch_step(*dense_peer), "torch_last": lambda: torch_step(*tuned_peer)}
     if columns == "options":
         residual, half = step(*ours)[0], [each.half() for each in ours]
         calls |= {
@@ -138,8 +165,24 @@ def conv3d_row(shape: Shape, device: str, last: bool, columns: str) -> Row:
             "replicate": lambda: step(*ours, padding="replicate"),
             "fp16": lambda: step(half[0], half[1], half[2], half[3]),
         }
-    work = 2 * 27 * torch.Size(shape).numel() / 1e12
-    return {"shape": shape} | rates(work, calls, device)
+    return {"shape": shape} | rates(teraflop(shape), calls, device)
+
+
+def fp32_row(shape: Shape, device: str) -> Row:
+    """Beside PyTorch's defaults, which on CUDA are TF32."""
+    batch, cin, cout, frames, height, width = shape
+    fp32 = partial(normal, device=device, dtype=torch.float32)
+    x, cache = (fp32(batch, cin, count, height, width) for count in (frames, 2))
+    weight, bias = fp32(cout, cin, 3, 3, 3, scale=(27 * cin) ** -0.5), fp32(cout, scale=0.1)
+    dense = x, cache, weight, bias
+    tuned = channels_last(x), channels_last(cache), channels_last(weight), bias
+    inputs = {"convstep": dense, "last": tuned, "fp16_x": (tuned[0].half(), tuned[1].half(), *tuned[2:])}
+    calls: dict[str, Callable[[], Any]] = {}
+    for name, tensors in inputs.items():
+        calls[name] = partial(convstep.causal_conv3d_cache_step, *tensors)
+        check_conv3d(calls[name](), *tensors)
+    calls |= {"torch": partial(torch_step, *dense), "torch_last": partial(torch_step, *tuned)}
+    return {"shape": shape} | rates(teraflop(shape), calls, device)
 
 
 def eager_conv1d(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
@@ -238,7 +281,7 @@ def serving_variants(planar: bool) -> Row:
     x, _, weight, bias = conv1d_data(rows, channels, "cuda")
     slots = torch.randperm(rows, device="cuda", dtype=torch.int32)
     steps, accepted = torch.arange(rows + 1, device="cuda", dtype=torch.int32), slots % 3 + 1
-    plain, wide, longer = (
+    usual, wide, longer = (
         pool(rows, channels, 3, planar),
         pool(rows, channels, 3, planar, torch.float32),
         pool(rows, channels, 4, planar),
@@ -247,16 +290,16 @@ def serving_variants(planar: bool) -> Row:
     unaligned, triples = normal(rows, channels + 3, device="cuda")[:, 1:-2], 3 * steps
     update, vllm = convstep.causal_conv1d_update, convstep.vllm.causal_conv1d_update
     variants: dict[str, tuple[int, Callable[[], object]]] = {
-        "plain": (16, lambda: update(x, plain, weight, bias, "silu", None, slots)),
+        "common": (16, lambda: update(x, usual, weight, bias, "silu", None, slots)),
         "fp32_state": (28, lambda: update(x, wide, weight, bias, "silu", None, slots)),
         "L=W": (18 if planar else 20, lambda: update(x, longer, weight, bias, "silu", None, slots)),
         "speculation": (
             28 if planar else 32,
             lambda: vllm(drafts, roomy, weight, bias, True, slots, accepted, triples, 3, None),
         ),
-        "varlen": (16, lambda: vllm(x, plain, weight, bias, True, slots, None, steps, 1, None)),
-        "unaligned": (16, lambda: vllm(unaligned, plain, weight, bias, True, slots, null_block_id=None)),
-        "ring_as_plain": (16, lambda: update(x, plain, weight, bias, "silu", slots, slots)),
+        "variable_length": (16, lambda: vllm(x, usual, weight, bias, True, slots, None, steps, 1, None)),
+        "unaligned": (16, lambda: vllm(unaligned, usual, weight, bias, True, slots, null_block_id=None)),
+        "ring": (16, lambda: update(x, usual, weight, bias, "silu", slots, slots)),
     }
     target = torch.empty_like(longer)
     copy = seconds(lambda: target.copy_(longer), "cuda") / 16
@@ -273,15 +316,18 @@ def sections(options: argparse.Namespace) -> Iterator[tuple[str, str, Iterator[R
             shapes = CONV3D.get(name) or (
                 regime() if name == "regime" else real_layers(options.models, device)
             )
-            columns = "options" if name == "benchmark" else "few" if options.brief else "all"
+            columns = {"benchmark": "options", "wide": "wide"}.get(name, "few" if options.brief else "all")
             yield (
                 f"conv3d {name}",
                 "TFLOP/s",
-                (conv3d_row(shape, device, name == "layers", columns) for shape in shapes),
+                (conv3d_row(shape, device, name in ("layers", "wide"), columns) for shape in shapes),
             )
         if name in CONV1D:
             compiled = None if options.brief else torch.compile(eager_conv1d, dynamic=False)
             yield f"conv1d {name}", "GB/s", (conv1d_row(shape, device, compiled) for shape in CONV1D[name])
+        if name == "fp32":
+            shapes = CONV3D["benchmark" if device == "cuda" else "quick"]
+            yield "conv3d fp32", "TFLOP/s", (fp32_row(shape, device) for shape in shapes)
         if name == "scaling":
             yield (
                 "conv3d by threads",
@@ -313,7 +359,10 @@ def sections(options: argparse.Namespace) -> Iterator[tuple[str, str, Iterator[R
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "sets", nargs="*", type=str.lower, help=f"{', '.join(CONV3D)}, regime, layers, serving or scaling"
+        "sets",
+        nargs="*",
+        type=str.lower,
+        help=f"{', '.join(CONV3D)}, regime, layers, fp32, serving or scaling",
     )
     parser.add_argument(
         "--device",
@@ -327,7 +376,7 @@ def main() -> None:
     parser.add_argument("--brief", action="store_true", help="only the fastest peer")
     parser.add_argument("--json", type=Path, help="where to write the results")
     options = parser.parse_args()
-    known = [*CONV3D, "regime", "layers", "serving" if options.device == "cuda" else "scaling"]
+    known = [*CONV3D, "regime", "layers", "fp32", "serving" if options.device == "cuda" else "scaling"]
     options.sets = options.sets or (known[2:] if options.device == "cuda" else ["quick", "scaling"])
     if unknown := set(options.sets) - set(known):
         parser.error(f"there is no set {unknown.pop()!r} on {options.device}")

@@ -1,4 +1,4 @@
-"""Times whole decodes of diffusers' VAEs on random bf16 weights, stock beside patched, and writes JSON.
+"""Times whole decodes and encodes of diffusers' VAEs on random weights, stock beside patched.
 
 Of convstep it uses only `patch` and `unpatch`, so it can measure an earlier release too.
 """
@@ -6,6 +6,7 @@ Of convstep it uses only `patch` and `unpatch`, so it can measure an earlier rel
 import argparse
 import copy
 import gc
+import itertools
 import json
 import time
 from collections.abc import Callable
@@ -17,7 +18,7 @@ import convstep
 import diffusers
 import torch
 from timing import relative_error
-from torch import Tensor
+from torch import Tensor, nn
 
 Row = dict[str, Any]
 
@@ -28,6 +29,8 @@ class Model(NamedTuple):
     """The published model's, where that is not the default."""
     latents: tuple[int, int, int, int]
     """Channels, frames, height and width."""
+    clip: tuple[int, int, int]
+    """The frames, height and width that those decode to."""
 
 
 WAN_22 = {
@@ -41,14 +44,15 @@ WAN_22 = {
     "scale_factor_spatial": 16,
 }
 MODELS = {
-    "wan21": Model("AutoencoderKLWan", {}, (16, 21, 90, 160)),
-    "wan22": Model("AutoencoderKLWan", WAN_22, (48, 9, 44, 80)),
-    "qwen-image": Model("AutoencoderKLQwenImage", {}, (16, 1, 166, 166)),
-    "hunyuan10": Model("AutoencoderKLHunyuanVideo", {}, (16, 5, 32, 32)),
-    "hunyuan15": Model("AutoencoderKLHunyuanVideo15", {}, (32, 5, 30, 53)),
-    "ltx2": Model("AutoencoderKLLTX2Video", {}, (128, 16, 22, 40)),
-    "mochi": Model("AutoencoderKLMochi", {}, (12, 4, 60, 106)),
-    "cogvideox": Model("AutoencoderKLCogVideoX", {}, (16, 13, 60, 90)),
+    "wan21": Model("AutoencoderKLWan", {}, (16, 21, 90, 160), (81, 720, 1280)),
+    "wan22": Model("AutoencoderKLWan", WAN_22, (48, 9, 44, 80), (33, 704, 1280)),
+    "qwen-image": Model("AutoencoderKLQwenImage", {}, (16, 1, 166, 166), (1, 1328, 1328)),
+    "hunyuan10": Model("AutoencoderKLHunyuanVideo", {}, (16, 5, 32, 32), (17, 256, 256)),
+    "hunyuan15": Model("AutoencoderKLHunyuanVideo15", {}, (32, 5, 30, 53), (17, 480, 848)),
+    "ltx": Model("AutoencoderKLLTXVideo", {}, (128, 16, 22, 40), (121, 704, 1280)),
+    "ltx2": Model("AutoencoderKLLTX2Video", {}, (128, 16, 22, 40), (121, 704, 1280)),
+    "mochi": Model("AutoencoderKLMochi", {}, (12, 4, 60, 106), (19, 480, 848)),
+    "cogvideox": Model("AutoencoderKLCogVideoX", {}, (16, 13, 60, 90), (49, 480, 720)),
 }
 
 
@@ -69,55 +73,75 @@ MODES: dict[str, Callable[[Any, torch.device], object]] = {
     "casting": lambda vae, device: vae.enable_layerwise_casting(torch.float8_e4m3fn, torch.bfloat16),
 }
 COLUMNS = ("stock", "exact", "fast")
-SAMPLE = (slice(None), slice(None), slice(3), slice(32), slice(32))
-"""The corner of the latents on which errors are measured, as a whole decode in fp32 would take too long."""
+TASKS = ("decodes", "encodes", "fp32-decodes", "fp32-encodes")
 
 
-def build(model: Model, device: torch.device) -> Any:
+def build(model: Model, device: torch.device, dtype: torch.dtype) -> Any:
     torch.manual_seed(0)
     with device:
         vae = getattr(diffusers, model.autoencoder)(**model.config)
-    return vae.bfloat16().eval()
+    return nn.Module.to(vae, dtype).eval()  # diffusers' own `to` warns of every cast
 
 
-def timed_decode(vae: Any, latents: Tensor) -> float:
-    torch.get_device_module(latents.device).synchronize()
+def code(vae: Any, x: Tensor) -> Any:
+    """Encodes a clip, which has three channels, or decodes latents."""
+    return vae.encode(x).latent_dist.mean if x.shape[1] == 3 else vae.decode(x).sample
+
+
+def timed(vae: Any, x: Tensor) -> float:
+    torch.get_device_module(x.device).synchronize()
     start = time.perf_counter()
-    vae.decode(latents)
-    torch.get_device_module(latents.device).synchronize()
+    code(vae, x)
+    torch.get_device_module(x.device).synchronize()
     return time.perf_counter() - start
 
 
-def measure(vae: Any, latents: Tensor, runs: int) -> Row:
-    """The best of `runs` by the wall clock. A stream's first three latents meet all its shapes."""
+def start_of(x: Tensor) -> Tensor:
+    """Three latents, or the frames that make them. A stream has then met all its shapes."""
+    return x[:, :, : 9 if x.shape[1] == 3 else 3]
+
+
+def measure(vae: Any, x: Tensor, runs: int) -> Row:
+    """The best of `runs` by the wall clock."""
     is_stream = hasattr(vae, "clear_cache")
-    vae.decode(latents[:, :, :3] if is_stream else latents)
-    if latents.is_cuda:
+    code(vae, start_of(x) if is_stream else x)
+    if x.is_cuda:
         torch.cuda.reset_peak_memory_stats()
-    row = {"": min(timed_decode(vae, latents) for _ in range(runs))}
-    return row | ({"_GB": torch.cuda.max_memory_allocated() / 1e9} if latents.is_cuda else {})
+    row = {"": min(timed(vae, x) for _ in range(runs))}
+    return row | ({"_GB": torch.cuda.max_memory_allocated() / 1e9} if x.is_cuda else {})
 
 
-def compare(name: str, mode: str, options: argparse.Namespace) -> Row:
+def in_true_fp32(vae: Any, x: Tensor) -> Any:
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        return code(copy.deepcopy(vae).float(), x.float()).cpu()
+
+
+def compare(name: str, task: str, mode: str, options: argparse.Namespace) -> Row:
     model, device = MODELS[name], torch.device(options.device)
-    vae = build(model, device)
-    shape = (model.latents[0], *(options.latents or model.latents[1:]))
-    latents = torch.randn(1, *shape, device=device).bfloat16()
-    sample = latents[SAMPLE].contiguous()
-    want = copy.deepcopy(vae).float().decode(sample.float()).sample.cpu() if options.errors else None
+    dtype = torch.float32 if task.startswith("fp32") else torch.bfloat16
+    vae = build(model, device, dtype)
+    channels, *size = (3, *model.clip) if task.endswith("encodes") else model.latents
+    shape = (channels, *(options.size or size))
+    x = torch.randn(1, *shape, device=device).to(dtype)
+    # Errors are measured on a corner, as the whole would take too long in true fp32.
+    side = 256 * model.latents[2] // model.clip[1] if channels > 3 else 256
+    corner = start_of(x)[..., :side, :side].contiguous()
+    want = in_true_fp32(vae, corner) if options.errors else None
     MODES[mode](vae, device)
     row: Row = {"model": name, "shape": shape}
     for column in options.columns:
         convstep.unpatch(vae)
+        if column == "fast" and dtype == torch.float32:
+            continue  # it is for bf16 alone
         if column != "stock":
             try:
                 convstep.patch(vae, math=column)
             except ValueError as error:
                 print(f"{name}: {error}")
                 continue
-        figures = measure(vae, latents, options.runs)
+        figures = measure(vae, x, options.runs)
         if want is not None:
-            figures["_error"] = relative_error(vae.decode(sample).sample.cpu(), want)
+            figures["_error"] = relative_error(code(vae, corner).cpu(), want)
         row |= {column + suffix: float(f"{value:.4g}") for suffix, value in figures.items()}
     return row
 
@@ -125,13 +149,16 @@ def compare(name: str, mode: str, options: argparse.Namespace) -> Row:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", type=str.lower, help=f"{', '.join(MODELS)}; all if left out")
+    parser.add_argument("--tasks", nargs="+", type=str.lower, choices=TASKS, default=["decodes"])
     parser.add_argument("--modes", nargs="+", type=str.lower, choices=MODES, default=["resident"])
     parser.add_argument("--columns", nargs="+", type=str.lower, choices=COLUMNS, default=COLUMNS)
-    parser.add_argument("--runs", type=int, default=1, help="timed decodes for each figure")
+    parser.add_argument("--runs", type=int, default=1, help="timed calls for each figure")
     parser.add_argument(
         "--errors", action="store_true", help="also each column's error against stock in fp32"
     )
-    parser.add_argument("--latents", type=int, nargs=3, metavar=("FRAMES", "HEIGHT", "WIDTH"))
+    parser.add_argument(
+        "--size", type=int, nargs=3, metavar=("FRAMES", "HEIGHT", "WIDTH"), help="of the input"
+    )
     parser.add_argument(
         "--device",
         choices=["cuda", "cpu"],
@@ -145,7 +172,6 @@ def main() -> None:
     if options.runs < 1:
         parser.error("--runs must be at least 1")
 
-    torch.backends.cudnn.allow_tf32 = False
     torch.set_grad_enabled(False)
     on_gpu = options.device == "cuda"
     report: Row = {
@@ -155,12 +181,12 @@ def main() -> None:
         "diffusers": diffusers.__version__,
         "sections": {},
     }
-    for mode in options.modes:
-        title, rows = f"decodes, {mode}", list[Row]()
+    for task, mode in itertools.product(options.tasks, options.modes):
+        title, rows = f"{task}, {mode}", list[Row]()
         report["sections"][title] = {"unit": "s", "rows": rows}
         print(f"\n{title}, s")
         for name in options.models or MODELS:
-            rows.append(compare(name, mode, options))
+            rows.append(compare(name, task, mode, options))
             gc.collect()  # hooks tie a model into cycles, and it would count in the next one's peak
             print("  ".join(f"{key} {value}" for key, value in rows[-1].items()), flush=True)
             if options.json:
