@@ -60,8 +60,4 @@ static inline cs_spacing cs_spacing_of(const cs_volume *v, cs_coord size) {
   return spacing;
 }
 
-CS_INLINE int64_t cs_offset_at(const cs_volume *v, cs_coord at, int64_t channel) {
-  return cs_offset(v, at.batch, channel, at.frame, at.row, at.column);
-}
-
 #endif

@@ -27,7 +27,8 @@ static convstep_status read_parameter(const cs_operand *operand, const convstep_
 }
 
 static convstep_status read_norm(const convstep_context *context, const cs_operand *operands,
-                                 convstep_activation activation, float epsilon, cs_norm *norm) {
+                                 convstep_activation activation, float epsilon, unsigned other_y_types,
+                                 cs_norm *norm) {
   const convstep_tensor *x = operands[X].view, *y = operands[Y].view;
   CS_TRY(cs_check_option("activation", (int)activation, 2, "convstep_activation"));
   if (!isfinite(epsilon) || epsilon < 0)
@@ -46,7 +47,7 @@ static convstep_status read_norm(const convstep_context *context, const cs_opera
                     .silu = activation == CONVSTEP_ACTIVATION_SILU};
   CS_TRY(read_parameter(&operands[GAMMA], x, &norm->gamma));
   CS_TRY(read_parameter(&operands[BETA], x, &norm->beta));
-  return cs_expect("y", y, cs_output_types(context, x->dtype), "that of x", 5, x->shape);
+  return cs_expect("y", y, cs_output_types(context, x->dtype) | other_y_types, "that of x", 5, x->shape);
 }
 
 static void list_operands(call *c, const convstep_tensor *x, const convstep_tensor *gamma,
@@ -73,7 +74,8 @@ static convstep_status prepare_norm(const convstep_context *context, const convs
   list_operands(c, &a->x, &a->gamma, &a->beta, &a->y);
   CS_TRY(cs_check_views(c->operands, NORM_OPERANDS));
   c->problem = (cs_problem){.operation = CONVSTEP_NORM_SILU, .stream = a->stream};
-  CS_TRY(read_norm(context, c->operands, a->activation, a->epsilon, &c->problem.norm));
+  const unsigned narrower = a->x.dtype == CONVSTEP_F32 ? CS_DTYPE(CONVSTEP_F16) : 0;
+  CS_TRY(read_norm(context, c->operands, a->activation, a->epsilon, narrower, &c->problem.norm));
   c->problem.norm.has_epsilon = a->has_epsilon;
   return choose(context, &c->problem.norm, c);
 }
@@ -149,7 +151,7 @@ static convstep_status prepare_group_norm(const convstep_context *context,
   CS_TRY(cs_check_views(c->operands, GROUP_NORM_OPERANDS));
   c->problem =
       (cs_problem){.operation = CONVSTEP_GROUP_NORM_SILU, .stream = a->stream, .group_norm = {.groups = 0}};
-  CS_TRY(read_norm(context, c->operands, a->activation, a->epsilon, &p->norm));
+  CS_TRY(read_norm(context, c->operands, a->activation, a->epsilon, 0, &p->norm));
   CS_TRY(read_groups(a, p));
   CS_TRY(read_modulation(a, p));
   return choose(context, &p->norm, c);

@@ -341,7 +341,9 @@ typedef struct convstep_norm_silu_args {
   size_t struct_size;
   convstep_tensor x;     /* (B, C, T, H, W), bf16, fp16 or fp32 */
   convstep_tensor gamma; /* (C) or (B, C), x's type or fp32; optional */
-  convstep_tensor y;     /* like x, and may be the very same view; the reference can also write fp32 */
+  /* Like x, and may be the very same view. Beside an fp32 x it may be fp16; the reference can also write
+   * fp32. */
+  convstep_tensor y;
   void *stream;
   convstep_activation activation;
   convstep_tensor beta; /* as gamma */

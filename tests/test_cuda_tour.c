@@ -53,6 +53,7 @@ static const conv1d_case conv1d_cases[] = {
 static const norm_case norm_cases[] = {
     {1, 96, 1, 3, 19, LAST},
     {2, 520, 1, 1, 3, CONVSTEP_F32, LAST, .parameters = FOR_EACH_SAMPLE},
+    {1, 12, 1, 3, 19, CONVSTEP_F32, CONVSTEP_F16, LAST},
     {1, 3, 1, 3, 19, CONVSTEP_F16},
     /* GroupNorm channels-last, in planes, and by element. */
     {1, 96, 2, 3, 19, LAST, .groups = 8, MODULATED, .scale = CHANNELS_LAST},

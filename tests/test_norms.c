@@ -54,10 +54,18 @@ Test(norm_silu, random_options) {
   for (int i = 0; i < 8 * CS_COUNT(channels); i++) {
     norm_case c = random_case(&random);
     c.channels = channels[i % CS_COUNT(channels)];
+    c.y_dtype = c.dtype == CONVSTEP_F32 && !c.in_place && i % 2 ? CONVSTEP_F16 : c.dtype;
     c.height = draw(&random, 1, 2);
     c.width = draw(&random, 1, c.channels > 128 ? 5 : 35);
     check_case(&c, i);
   }
+}
+
+Test(norm_silu, fp16_from_fp32) {
+  const int64_t channels[] = {12, 96, 1028};
+  for (int i = 0; i < 2 * CS_COUNT(channels); i++)
+    check_case(
+        &(norm_case){2, channels[i / 2], 1, 2, 19, CONVSTEP_F32, CONVSTEP_F16, BOTH_IN((layout)(i % 2))}, i);
 }
 
 Test(norm_silu, the_first_releases_struct_needs_no_new_field) {

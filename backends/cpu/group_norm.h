@@ -19,8 +19,9 @@ typedef struct cs_group_norm_job {
 } cs_group_norm_job;
 
 static inline float cs_origin_of(const cs_group_norm *p, int64_t slab, int64_t group) {
-  const int64_t first = cs_offset_at(&p->norm.x, cs_slab_pixel(p, slab, 0), group * p->group_channels);
-  return cs_load(p->norm.x.data, p->norm.dtype, first);
+  const cs_norm *n = &p->norm;
+  return cs_load(cs_element_at(&n->x, n->dtype, cs_slab_pixel(p, slab, 0), group * p->group_channels),
+                 n->dtype, 0);
 }
 
 #endif

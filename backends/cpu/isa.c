@@ -17,11 +17,17 @@ static const char *why_no_amx(void) {
   return syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0 ? NULL : "Linux refused the use of AMX";
 }
 
+static bool has_f16c(void) {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && ecx & bit_F16C;
+}
+
 static const char *why_not(cs_isa isa) {
   switch (isa) {
   case CS_AVX2:
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? NULL
-                                                                           : "the processor has no AVX2";
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c()
+               ? NULL
+               : "the processor has no AVX2";
   case CS_AVX512:
     return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
                    __builtin_cpu_supports("avx512dq")

@@ -36,8 +36,9 @@ CS_DEVICE void load_parameters(float (&values)[kElements<Type>], const cs_parame
   }
 }
 
-template <class Type>
-CS_DEVICE Vec128 normalize(const cs_norm &n, const Vec128 &x, float scale, int64_t batch, int vec) {
+template <class Type, class Out>
+CS_DEVICE void normalize(typename Out::Bits *y, const cs_norm &n, const Vec128 &x, float scale, int64_t batch,
+                         int vec) {
   float gamma[kElements<Type>], values[kElements<Type>];
   load_parameters<Type>(gamma, n.gamma, CS_NO_GAMMA, batch, vec);
   load_parameters<Type>(values, n.beta, CS_NO_BETA, batch, vec);
@@ -45,12 +46,12 @@ CS_DEVICE Vec128 normalize(const cs_norm &n, const Vec128 &x, float scale, int64
   for (int j = 0; j < kElements<Type>; j++)
     values[j] = fmaf(element_of<Type>(x, j) * scale, gamma[j], values[j]);
   activate(values, n.silu);
-  return round_vector<Type>(values);
+  store_floats<Out>(y + vec * kElements<Type>, values);
 }
 
 // Channels-last, in one pass: a pixel stays in its lanes' registers between the sum and the scaling. What
 // does not fit there, past 2 KB, is read again from the cache.
-template <class Type>
+template <class Type, class Out>
 __global__ __launch_bounds__(CS_NORM_THREADS,
                              4) void norm_by_lanes(const __grid_constant__ cs_norm_params p) {
   using Bits = typename Type::Bits;
@@ -60,7 +61,7 @@ __global__ __launch_bounds__(CS_NORM_THREADS,
   const int64_t batch =
       n.gamma.batch || n.beta.batch ? pixel / (n.size.frame * n.size.row * n.size.column) : 0;
   const Vec128 *x = reinterpret_cast<const Vec128 *>(static_cast<const Bits *>(n.x.data) + pixel * p.x_step);
-  Vec128 *y = reinterpret_cast<Vec128 *>(static_cast<Bits *>(n.y.data) + pixel * p.y_step);
+  auto *y = static_cast<typename Out::Bits *>(n.y.data) + pixel * p.y_step;
   wait_for_earlier_kernels();
 
   Vec128 held[CS_NORM_VECS] = {};
@@ -82,24 +83,23 @@ __global__ __launch_bounds__(CS_NORM_THREADS,
   CS_UNROLL
   for (int i = 0; i < CS_NORM_VECS; i++)
     if (const int vec = i * p.lanes + member; vec < vecs)
-      y[vec] = normalize<Type>(n, held[i], scale, batch, vec);
+      normalize<Type, Out>(y, n, held[i], scale, batch, vec);
 #pragma unroll 1
   for (int vec = CS_NORM_VECS * kWarp + member; vec < vecs; vec += kWarp)
-    y[vec] = normalize<Type>(n, Vec128{x[vec]}, scale, batch, vec);
+    normalize<Type, Out>(y, n, Vec128{x[vec]}, scale, batch, vec);
 }
 
 // Any strides: a thread reads its pixel twice. Lanes lie along W, so planar tensors coalesce.
-template <class Type>
+template <class Type, class Out>
 __global__ __launch_bounds__(CS_NORM_THREADS) void norm_by_thread(const __grid_constant__ cs_norm_params p) {
-  using Bits = typename Type::Bits;
   const cs_norm &n = p.norm;
   const int64_t pixel = int64_t{blockIdx.x} * CS_NORM_THREADS + threadIdx.x;
   wait_for_earlier_kernels();
   if (pixel >= p.pixels)
     return;
   const cs_coord at = cs_position_of(pixel, n.size);
-  const Bits *x = static_cast<const Bits *>(n.x.data) + cs_offset_at(&n.x, at, 0);
-  Bits *y = static_cast<Bits *>(n.y.data) + cs_offset_at(&n.y, at, 0);
+  const auto *x = static_cast<const typename Type::Bits *>(cs_element_at(&n.x, Type::kDtype, at, 0));
+  auto *y = static_cast<typename Out::Bits *>(cs_element_at(&n.y, Out::kDtype, at, 0));
   const int channels = static_cast<int>(n.channels);
   float squares = 0;
 #pragma unroll 8
@@ -122,13 +122,13 @@ __global__ __launch_bounds__(CS_NORM_THREADS) void norm_by_thread(const __grid_c
     CS_UNROLL
     for (int i = 0; i < kAtOnce; i++)
       if (first + i < channels)
-        y[(first + i) * n.y.channel] = Type::round(values[i]);
+        y[(first + i) * n.y.channel] = Out::round(values[i]);
   }
 }
 
-template <class Type> cudaError_t launch_norm(const cs_norm_params &p, cs_queue queue) {
+template <class Type, class Out> cudaError_t launch_norm(const cs_norm_params &p, cs_queue queue) {
   const int64_t blocks = cs_ceil_div(p.pixels * cs_max(p.lanes, 1), CS_NORM_THREADS);
-  return launch(p.lanes ? norm_by_lanes<Type> : norm_by_thread<Type>, p,
+  return launch(p.lanes ? norm_by_lanes<Type, Out> : norm_by_thread<Type, Out>, p,
                 {static_cast<unsigned>(blocks), CS_NORM_THREADS}, queue);
 }
 
@@ -137,8 +137,10 @@ template <class Type> cudaError_t launch_norm(const cs_norm_params &p, cs_queue 
 
 cudaError_t cs_launch_norm_silu(const cs_norm_params *p, cs_queue queue) {
   using namespace convstep;
-  const convstep_dtype dtype = p->norm.dtype;
-  return (dtype == CONVSTEP_BF16  ? launch_norm<Bf16>
-          : dtype == CONVSTEP_F16 ? launch_norm<F16>
-                                  : launch_norm<F32>)(*p, queue);
+  switch (p->norm.dtype) {
+  case CONVSTEP_BF16: return launch_norm<Bf16, Bf16>(*p, queue);
+  case CONVSTEP_F16: return launch_norm<F16, F16>(*p, queue);
+  default:
+    return (p->norm.y_dtype == CONVSTEP_F16 ? launch_norm<F32, F16> : launch_norm<F32, F32>)(*p, queue);
+  }
 }

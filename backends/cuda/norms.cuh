@@ -15,15 +15,19 @@ template <class Type> CS_DEVICE float element_of(const Vec128 &vec, int index) {
     return index % 2 ? Type::widen_high(vec.word[index / 2]) : Type::widen(vec.word[index / 2]);
 }
 
-template <class Type> CS_DEVICE Vec128 round_vector(const float (&values)[kElements<Type>]) {
-  Vec128 vec;
+// Rounds the values and stores them with one instruction, so `to` must be aligned to their size.
+template <class Type, int Count> CS_DEVICE void store_floats(void *to, const float (&values)[Count]) {
+  constexpr int kWords = Count * sizeof(typename Type::Bits) / sizeof(uint32_t);
+  struct alignas(kWords * sizeof(uint32_t)) Words {
+    uint32_t word[kWords];
+  } words;
   CS_UNROLL
-  for (int i = 0; i < 4; i++)
-    if constexpr (kElements<Type> == 4)
-      vec.word[i] = Type::round(values[i]);
+  for (int i = 0; i < kWords; i++)
+    if constexpr (kWords == Count)
+      words.word[i] = Type::round(values[i]);
     else
-      vec.word[i] = Type::round_two(values[2 * i], values[2 * i + 1]);
-  return vec;
+      words.word[i] = Type::round_two(values[2 * i], values[2 * i + 1]);
+  *static_cast<Words *>(to) = words;
 }
 
 // Widens whole, aligned vectors of `Type`.

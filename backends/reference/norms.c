@@ -9,7 +9,7 @@ typedef struct {
 } norm_job;
 
 static float value_at(const cs_volume *v, convstep_dtype dtype, cs_coord at, int64_t channel) {
-  return cs_load(v->data, dtype, cs_offset_at(v, at, channel));
+  return cs_load(cs_element_at(v, dtype, at, channel), dtype, 0);
 }
 
 /* ---- norm_silu ---- */

@@ -11,15 +11,27 @@ from ._rehearsal import rehearsal
 from ._runtime import choose, empty_clip_like, expect_tensor, is_traced, is_unrounded, launch, workspace_on
 
 
-def _empty_result(x: Tensor) -> Tensor:
-    return empty_clip_like(x, x.shape, torch.float32 if is_unrounded() else x.dtype)
+def _result_type(x: Tensor) -> torch.dtype:
+    return torch.float32 if is_unrounded() else x.dtype
 
 
-# Exported programs call this with its first three arguments alone, so those keep their places.
 def _norm_silu(
     x: Tensor, gamma: Tensor | None, silu: bool, beta: Tensor | None = None, epsilon: float | None = None
 ) -> Tensor:
-    y = _empty_result(x)
+    return norm_silu_as(_result_type(x), x, gamma, beta, epsilon=epsilon, silu=silu)
+
+
+def norm_silu_as(
+    dtype: torch.dtype,
+    x: Tensor,
+    gamma: Tensor | None,
+    beta: Tensor | None = None,
+    *,
+    epsilon: float | None = None,
+    silu: bool = True,
+) -> Tensor:
+    """For the patch, which feeds a float16 convolution from a float32 `x`. It cannot be traced."""
+    y = empty_clip_like(x, x.shape, dtype)
     launch(_native.norm_silu, x, gamma, beta, y, silu, epsilon is not None, epsilon or 0.0)
     return y
 
@@ -35,7 +47,7 @@ def _group_norm_silu(
     per_frame: bool,
     silu: bool,
 ) -> Tensor:
-    y = _empty_result(x)
+    y = empty_clip_like(x, x.shape, _result_type(x))
     launch(
         _native.group_norm_silu,
         x,

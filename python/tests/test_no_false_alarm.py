@@ -106,11 +106,25 @@ def check_conv1d(seed):
 
 
 def check_norm(seed):
-    case = Case(seed, [torch.bfloat16, torch.float16])
+    case = Case(seed, list(SCALES))
     case.scale = min(case.scale, 1e10)  # the squares must fit fp32
     channels = case.pick([1, 24, 96, 1024])
     x, gamma = case.activations(1, channels, 2, 3, 5), torch.randn(channels).to(case.dtype)
-    return case, convstep.cross_check(convstep.norm_silu, x, gamma, activation=case.pick([None, "silu"]))
+    options = {"epsilon": case.pick([None, 1e-8]), "activation": case.pick([None, "silu"])}
+    return case, convstep.cross_check(convstep.norm_silu, x, gamma, case.bias(channels), **options)
+
+
+def check_group_norm(seed):
+    case = Case(seed, list(SCALES))
+    case.scale = min(case.scale, 1e10)
+    groups, channels = case.pick([(1, 1), (3, 24), (32, 128)])
+    layout = case.pick([torch.contiguous_format, torch.channels_last_3d])
+    x = case.activations(1, channels, 2, 6, case.pick([5, 70])).contiguous(memory_format=layout)
+    gamma, scale = torch.randn(channels).to(case.dtype), torch.randn(1, channels, 2, 3, 5).to(case.dtype)
+    options = case.pick([{}, {"per_frame": True}, {"activation": None}, {"scale": scale, "shift": -scale}])
+    return case, convstep.cross_check(
+        convstep.group_norm_silu, x, groups, gamma, case.bias(channels), **options
+    )
 
 
 @pytest.mark.parametrize(
@@ -120,6 +134,7 @@ def check_norm(seed):
         pytest.param(lambda seed: check_conv3d(seed, "fast"), 90, id="fast math"),
         pytest.param(check_conv1d, 40, id="conv1d"),
         pytest.param(check_norm, 20, id="norm_silu"),
+        pytest.param(check_group_norm, 30, id="group_norm_silu"),
     ],
 )
 def test_healthy_cases(check, count):

@@ -4,6 +4,7 @@ import convstep
 import pytest
 import torch
 import torch.nn.functional as F
+from convstep._norm import norm_silu_as
 from oracles import assert_close, error, normal
 
 LAST = torch.channels_last_3d
@@ -98,6 +99,27 @@ def test_group_norm_silu(device, dtype, channels, groups):
         ((None, beta), {"per_frame": True, **modulation(1, 3, 1)}),
     ]:
         assert_right_in_each_layout(convstep.group_norm_silu, group_norm, x, groups, *parameters, **options)
+
+
+def test_fp16_from_fp32_is_the_fp32_result_rounded(device):
+    x, gamma = torch.randn(1, 96, 2, 5, 7, device=device), torch.randn(96, device=device)
+    for lay_out in LAYOUTS.values():
+        assert torch.equal(
+            norm_silu_as(torch.float16, lay_out(x), gamma), convstep.norm_silu(lay_out(x), gamma).half()
+        )
+    with pytest.raises(TypeError, match="y is bf16"):
+        norm_silu_as(torch.bfloat16, x, gamma)
+
+
+def test_a_cuda_graph_replays_group_norm_on_new_data(cuda):
+    x = normal(1, 128, 2, 30, 45, device=cuda).contiguous(memory_format=LAST)
+    convstep.group_norm_silu(x, 32)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = convstep.group_norm_silu(convstep.group_norm_silu(x, 32), 8)
+    x.copy_(normal(*x.shape) + 3)
+    graph.replay()
+    assert torch.equal(y, convstep.group_norm_silu(convstep.group_norm_silu(x, 32), 8))
 
 
 def test_scale_and_shift_need_not_lie_as_x_does(device):

@@ -25,6 +25,10 @@ OPERATIONS = {
         convstep.norm_silu,
         lambda device, n: (normal(n, 24, 2, 3, n, device=device), normal(24, device=device)),
     ),
+    "group norm": (
+        convstep.group_norm_silu,
+        lambda device, n: (normal(n, 24, 2, 3, n, device=device), 4, normal(24, device=device)),
+    ),
 }
 each_operation = pytest.mark.parametrize(("op", "data"), OPERATIONS.values(), ids=OPERATIONS)
 
@@ -69,6 +73,7 @@ def test_opcheck(device):
         (ops.conv1d_update, (x, state, weight, bias, True, None, None)),
         (ops.vllm_conv1d_update, (None, x, state, weight, bias, True, None, None, None, None, None, -1)),
         (ops.norm_silu, (*OPERATIONS["norm"][1](device, 2), True)),
+        (ops.group_norm_silu, (*OPERATIONS["group norm"][1](device, 2), None, None, None, 0.1, True, True)),
     ]:
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
 

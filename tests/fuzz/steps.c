@@ -94,7 +94,7 @@ static void describe_norm(choices *c, convstep_norm_silu_args *a) {
   a->x = TENSOR(dtype, b, channels, t, h, w);
   a->gamma = norm_parameter(c, &a->x);
   a->beta = norm_parameter(c, &a->x);
-  a->y = TENSOR(dtype, b, channels, t, h, w);
+  a->y = TENSOR(pick(c, 4) ? dtype : CONVSTEP_F16, b, channels, t, h, w);
   a->activation = (convstep_activation)number(c, 0, 1);
   a->has_epsilon = pick(c, 2);
   a->epsilon = a->has_epsilon || rarely(c) ? (float)number(c, 0, 2) : 0;

@@ -166,7 +166,9 @@ trial norm_trial(const norm_case *c) {
   const convstep_tensor x = input(&t, or_bf16(c->dtype), 5, shape, c->x, NORMAL, 3, 1), none = {0};
   if (c->mean != 0)
     add_to_each(&x, c->mean);
-  const convstep_tensor y = c->in_place ? overwrite(&t, x) : trial_tensor(&t, x.dtype, 5, shape, c->y, true);
+  const convstep_tensor y = c->in_place
+                                ? overwrite(&t, x)
+                                : trial_tensor(&t, c->y_dtype ? c->y_dtype : x.dtype, 5, shape, c->y, true);
   const convstep_tensor gamma = c->parameters != NO_PARAMETERS ? norm_parameter(&t, c, 2) : none;
   const convstep_tensor beta = c->parameters >= GAMMA_AND_BETA ? norm_parameter(&t, c, 3) : none;
   if (!c->groups) {

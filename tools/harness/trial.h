@@ -59,7 +59,7 @@ typedef enum norm_parameters { GAMMA_ALONE, NO_PARAMETERS, GAMMA_AND_BETA, FOR_E
 
 typedef struct norm_case {
   int64_t batch, channels, frames, height, width;
-  convstep_dtype dtype;
+  convstep_dtype dtype, y_dtype; /* the second is 0 for the first */
   bool fp32_gamma, in_place, no_activation, per_frame;
   layout x, y, scale;
   norm_parameters parameters;

@@ -15,50 +15,68 @@ FORCE_INLINE line line_at(const void *data, convstep_dtype dtype, int64_t offset
   return (line){(char *)data + offset * cs_element_bytes(dtype), stride, dtype};
 }
 
-/* Kept out of the loops that call them. */
-static __attribute__((noinline, unused)) floats gather_lanes(line from, int64_t first, int count) {
-  floats value = {0};
-  for (int lane = 0; lane < count; lane++)
-    value[lane] = cs_load(from.data, from.dtype, (first + lane) * from.stride);
-  return value;
-}
+/* How many of a line's first `count` elements load_vector() and store_vector() can take. Loops over those
+ * come first and apart, since a call in a loop would cost it all its vector registers. */
+FORCE_INLINE int in_whole_vectors(line of, int count) { return of.stride == 1 ? count - count % LANES : 0; }
 
-static __attribute__((noinline, unused)) void scatter_lanes(line to, int64_t first, int count, floats value) {
-  for (int lane = 0; lane < count; lane++)
-    cs_store(to.data, to.dtype, (first + lane) * to.stride, value[lane]);
-}
-
-/* The vector from element `first` of a line that ends before `end`. Lanes past that are zeros. */
-FORCE_INLINE floats load_lanes(line from, int64_t first, int64_t end) {
-  if (__builtin_expect(from.stride != 1 || first + LANES > end, 0))
-    return gather_lanes(from, first, (int)cs_min(LANES, end - first));
+FORCE_INLINE floats load_vector(line from, int64_t first) {
   if (from.dtype == CONVSTEP_F32)
     return load_floats((const float *)from.data + first);
   const uint16_t *source = (const uint16_t *)from.data + first;
 #if LANES == 16
   if (from.dtype == CONVSTEP_F16)
     return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)source));
+#elif LANES == 8
+  if (from.dtype == CONVSTEP_F16)
+    return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)source));
 #endif
   return widen(load_halves(source), from.dtype);
 }
 
-FORCE_INLINE void store_lanes(line to, int64_t first, int64_t end, floats value) {
-  if (__builtin_expect(to.stride != 1 || first + LANES > end, 0))
-    scatter_lanes(to, first, (int)cs_min(LANES, end - first), value);
-  else if (to.dtype == CONVSTEP_F32)
+FORCE_INLINE void store_vector(line to, int64_t first, floats value) {
+  if (to.dtype == CONVSTEP_F32)
     store((float *)to.data + first, (words)value);
 #if LANES == 16
   else if (to.dtype == CONVSTEP_F16)
     _mm256_storeu_si256((__m256i *)((uint16_t *)to.data + first),
                         _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+#elif LANES == 8
+  else if (to.dtype == CONVSTEP_F16)
+    _mm_storeu_si128((__m128i *)((uint16_t *)to.data + first),
+                     _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 #endif
   else
     store_halves((uint16_t *)to.data + first, narrow(value, to.dtype));
 }
 
+/* The same for any stride, and for a line that ends at `end`. Lanes past that are zeros. */
+static __attribute__((noinline, unused)) floats load_lanes(line from, int64_t first, int64_t end) {
+  if (from.stride == 1 && first + LANES <= end)
+    return load_vector(from, first);
+  words bits = {0};
+  for (int lane = 0; lane < cs_min(LANES, end - first); lane++)
+    if (from.dtype == CONVSTEP_F32)
+      bits[lane] = cs_float_bits(((const float *)from.data)[(first + lane) * from.stride]);
+    else
+      bits[lane] = (uint32_t)((const uint16_t *)from.data)[(first + lane) * from.stride] << 16;
+  return from.dtype == CONVSTEP_F32 ? (floats)bits : widen(bits, from.dtype);
+}
+
+static __attribute__((noinline, unused)) void store_lanes(line to, int64_t first, int64_t end, floats value) {
+  const words upper = narrow(value, to.dtype == CONVSTEP_F16 ? CONVSTEP_F16 : CONVSTEP_BF16);
+  for (int lane = 0; lane < cs_min(LANES, end - first); lane++)
+    if (to.dtype == CONVSTEP_F32)
+      ((float *)to.data)[(first + lane) * to.stride] = value[lane];
+    else
+      ((uint16_t *)to.data)[(first + lane) * to.stride] = (uint16_t)(upper[lane] >> 16);
+}
+
 /* `to` needs room for whole vectors, and gets zeros up to the end of the last. */
 FORCE_INLINE void widen_line(float *to, line from, int count) {
-  for (int i = 0; i < count; i += LANES)
+  const int whole = in_whole_vectors(from, count);
+  for (int i = 0; i < whole; i += LANES)
+    store(to + i, (words)load_vector(from, i));
+  for (int i = whole; i < count; i += LANES)
     store(to + i, (words)load_lanes(from, i, count));
 }
 

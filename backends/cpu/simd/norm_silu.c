@@ -10,13 +10,6 @@ typedef union {
   float singles[CS_NORM_SPAN][PART];
 } part;
 
-/* Between a part and a volume, in either direction. */
-FORCE_INLINE void move_part(part *values, const cs_volume *v, convstep_dtype dtype, cs_coord first,
-                            int pixels, int64_t channel, int count, bool gathers) {
-  const cs_matrix own = {values, PART, 1}, theirs = cs_row_at(v, dtype, first, channel);
-  NAMED(cs_copy)(gathers ? own : theirs, gathers ? theirs : own, dtype, pixels, count);
-}
-
 FORCE_INLINE line pixel_of(part *values, convstep_dtype dtype, int i) {
   return line_at(values, dtype, i * PART, 1);
 }
@@ -25,7 +18,7 @@ FORCE_INLINE line pixel_of(part *values, convstep_dtype dtype, int i) {
 FORCE_INLINE void gather_part(part *values, const cs_norm *p, convstep_dtype dtype, cs_coord first,
                               int pixels, int64_t channel, int count) {
   const size_t bytes = (size_t)cs_element_bytes(dtype), padding = (size_t)(cs_round_up(count, LANES) - count);
-  move_part(values, &p->x, dtype, first, pixels, channel, count, true);
+  NAMED(cs_copy)((cs_matrix){values, PART, 1}, cs_row_at(&p->x, dtype, first, channel), dtype, pixels, count);
   for (int i = 0; i < pixels && padding; i++)
     memset(pixel_of(values, dtype, i).data + (size_t)count * bytes, 0, padding * bytes);
 }
@@ -44,7 +37,9 @@ FORCE_INLINE floats load_parameter(const cs_parameter *from, float absent, int64
                     : splat(absent);
 }
 
-FORCE_INLINE void norm_pixels(const cs_norm *p, convstep_dtype dtype, cs_coord first, int pixels) {
+/* A pixel's results overwrite the start of its values, which are at least as wide. */
+FORCE_INLINE void norm_pixels(const cs_norm *p, convstep_dtype dtype, convstep_dtype y_dtype, cs_coord first,
+                              int pixels) {
   part values;
   floats squares[CS_NORM_SPAN] = {0};
   float scales[CS_NORM_SPAN];
@@ -53,7 +48,7 @@ FORCE_INLINE void norm_pixels(const cs_norm *p, convstep_dtype dtype, cs_coord f
     gather_part(&values, p, dtype, first, pixels, channel, count);
     for (int i = 0; i < pixels; i++)
       for (int c = 0; c < count; c += LANES) {
-        const floats x = load_lanes(pixel_of(&values, dtype, i), c, c + LANES);
+        const floats x = load_vector(pixel_of(&values, dtype, i), c);
         squares[i] = multiply_add(x, x, squares[i]);
       }
   }
@@ -69,19 +64,22 @@ FORCE_INLINE void norm_pixels(const cs_norm *p, convstep_dtype dtype, cs_coord f
       const floats beta = load_parameter(&p->beta, CS_NO_BETA, first.batch, channel + c, p->channels);
       for (int i = 0; i < pixels; i++) {
         const line pixel = pixel_of(&values, dtype, i);
-        const floats normed = multiply_add(load_lanes(pixel, c, c + LANES) * scales[i], gamma, beta);
-        store_lanes(pixel, c, c + LANES, p->silu ? silu(normed) : normed);
+        const floats normed = multiply_add(load_vector(pixel, c) * scales[i], gamma, beta);
+        store_vector((line){pixel.data, 1, y_dtype}, c, p->silu ? silu(normed) : normed);
       }
     }
-    move_part(&values, &p->y, dtype, first, pixels, channel, count, false);
+    const cs_matrix results = {&values, PART * cs_element_bytes(dtype) / cs_element_bytes(y_dtype), 1};
+    NAMED(cs_copy)(cs_row_at(&p->y, y_dtype, first, channel), results, y_dtype, pixels, count);
   }
 }
 
 void NAMED(cs_norm_silu)(const cs_norm *p, cs_coord first, int pixels) {
   if (p->dtype == CONVSTEP_BF16)
-    norm_pixels(p, CONVSTEP_BF16, first, pixels);
+    norm_pixels(p, CONVSTEP_BF16, CONVSTEP_BF16, first, pixels);
   else if (p->dtype == CONVSTEP_F16)
-    norm_pixels(p, CONVSTEP_F16, first, pixels);
+    norm_pixels(p, CONVSTEP_F16, CONVSTEP_F16, first, pixels);
+  else if (p->y_dtype == CONVSTEP_F16)
+    norm_pixels(p, CONVSTEP_F32, CONVSTEP_F16, first, pixels);
   else
-    norm_pixels(p, CONVSTEP_F32, first, pixels);
+    norm_pixels(p, CONVSTEP_F32, CONVSTEP_F32, first, pixels);
 }

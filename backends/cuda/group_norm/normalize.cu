@@ -75,7 +75,7 @@ CS_DEVICE void normalize_vectors(const Params &p, Vectors<Type> x, Vectors<Type>
           values[j] = element_of<Type>(held[i], j);
         finish(values);
         activate(values, p.problem.norm.silu);
-        *y.take() = round_vector<Type>(values);
+        store_floats<Type>(y.take(), values);
       }
   }
 }
