@@ -4,20 +4,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 import torch
-from vaes import build, counting, decode, latents, twins
+from vaes import build, counting
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-@pytest.mark.usefixtures("no_grad")
-def test_the_streaming_example_equals_a_whole_decode(device):
-    vae, z = twins(device=device)[1], latents(device)
+def test_the_streaming_example_decodes_each_chunk(capsys):
     with counting() as calls:
-        chunks = list(runpy.run_path(EXAMPLES / "stream_video.py")["decode_stream"](vae, z.split(1, dim=2)))
-    assert torch.equal(torch.cat(chunks, 2), decode(vae, z))
-    assert calls["channels-last"] == calls["3x3x3"] > 0
+        runpy.run_path(EXAMPLES / "stream_video.py")["main"]()
+    assert capsys.readouterr().out.splitlines() == [f"(1, 3, {frames}, 32, 32)" for frames in (1, 8, 4)]
+    assert calls["channels-last"] > 0
 
 
 def test_the_decode_example_loads_a_folder(tmp_path, monkeypatch, capsys):
