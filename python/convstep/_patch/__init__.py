@@ -1,5 +1,8 @@
 """One call that moves a stock model's convolutions into convstep. No framework is imported here."""
 
+from contextlib import suppress
+from operator import attrgetter
+
 from torch import nn
 
 from .._conv3d import MATH
@@ -15,16 +18,22 @@ def _root(model: object) -> tuple[str, nn.Module]:
     """The module to work on, and its name in `model`."""
     if isinstance(model, nn.Module):
         return "", model
-    if isinstance(vae := getattr(model, "vae", None), nn.Module):
-        return "vae", vae
-    raise TypeError(f"model is a {type(model).__name__}, expected a torch.nn.Module or a pipeline with a vae")
+    # Wan's own repository keeps the module in a wrapper, and that in its pipelines.
+    for path in ("vae", "vae.model", *(["model"] if hasattr(model, "decode") else [])):
+        with suppress(AttributeError):
+            if isinstance(module := attrgetter(path)(model), nn.Module):
+                return path, module
+    raise TypeError(
+        f"model is a {type(model).__name__}, expected a torch.nn.Module or a pipeline with a vae, "
+        "or a VAE's wrapper such as Wan's WanVAE"
+    )
 
 
 def patch(model: object, *, math: str = "exact") -> PatchReport:
     """Serves a model's 3 x 3 x 3 convolutions, or its decode steps' conv1d, with convstep.
 
     Args:
-        model: any `torch.nn.Module`, or a diffusers pipeline, whose VAE is then patched.
+        model: any `torch.nn.Module`; a pipeline, whose VAE is then patched; or Wan's wrapper of its VAE.
             Patching it again replaces its patch.
         math: is passed to each conv3d step.
     """

@@ -13,7 +13,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.modules.utils import _triple
 
 from .._runtime import needs_gradient
-from . import operands, steps
+from . import comfy_ops, operands, steps
 from .guard import is_original
 from .report import warn_once
 from .subclass import is_override, stock_class
@@ -58,6 +58,11 @@ def _reaches_conv_forward(kind: type[Any]) -> bool:
     return True
 
 
+def _is_known(method: Callable[..., Any], conv: nn.Conv3d) -> bool:
+    """Whether this `_conv_forward` is PyTorch's, or ComfyUI's, which only adds `autopad`."""
+    return is_original(method, nn.Conv3d) or comfy_ops.is_own_method(method, conv)
+
+
 def why_left(conv: nn.Conv3d) -> str | None:
     """For the report: why this module cannot be served as it stands."""
     kind = stock_class(conv)
@@ -65,7 +70,7 @@ def why_left(conv: nn.Conv3d) -> str | None:
         return f"not {WHAT}"
     if isinstance(conv, LazyModuleMixin):
         return "it is lazy, and changes its class when it first runs; patch it after that"
-    is_inherited = is_override(kind._conv_forward) or is_original(kind._conv_forward, nn.Conv3d)
+    is_inherited = is_override(kind._conv_forward) or _is_known(kind._conv_forward, conv)
     if "_conv_forward" in vars(conv) or not is_inherited:
         return _OVERRIDDEN
     if not _reaches_conv_forward(kind):
@@ -102,15 +107,25 @@ def _padded(conv: nn.Conv3d, x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     return nn.functional.pad(x, sides, mode=mode), (0, 0, 0)
 
 
-def _convolve(conv: nn.Conv3d, x: Tensor, weight: Tensor, bias: Tensor | None, math: str) -> Tensor | None:
-    """None if the input is smaller than the filter, which is for PyTorch to complain of."""
+def _convolve(
+    conv: Any, x: Tensor, weight: Tensor, bias: Tensor | None, fills_history: bool
+) -> Tensor | None:
+    """None if the input is smaller than the filter, which is for PyTorch to complain of.
+
+    With `fills_history`, zeros come before an input of fewer than three frames.
+    """
     x, weight, bias = operands.autocast(x, weight, bias)
+    is_short, given_frames = fills_history and x.shape[2] < 3, x.shape[2]
     x, (in_time, in_rows, in_columns) = _padded(conv, x)
     batch, _, frames, height, width = x.shape
+    if is_short:
+        if in_time or frames != given_frames:  # ComfyUI pads the ends for its shortened filter; no step can
+            return None
+        frames = 3
     size = (frames + 2 * in_time - 2, height + 2 * in_rows - 2, width + 2 * in_columns - 2)
     if min(size) < 1:
         return None
-    mode = conv.padding_mode
+    mode, math = conv.padding_mode, conv._convstep.math
     # Stock pads by F.pad in the other modes, which on CUDA returns NCDHW.
     last = operands.is_channels_last(x) and (mode == "zeros" or x.is_cpu)
     layout = torch.channels_last_3d if last or operands.is_channels_last(weight) else torch.contiguous_format
@@ -118,22 +133,29 @@ def _convolve(conv: nn.Conv3d, x: Tensor, weight: Tensor, bias: Tensor | None, m
     padding = (mode if in_rows else "none", mode if in_columns else "none")
     if in_time:
         steps.centred(y, x, steps.Filter(weight, bias, mode, padding, math))
-    else:  # the first two frames are then the cache
-        steps.causal(y, x[:, :, 2:], x[:, :, :2], steps.Filter(weight, bias, "zeros", padding, math))
+    else:  # the frames that have no output of their own are then the cache
+        cut = x.shape[2] - size[0]
+        steps.causal(y, x[:, :, cut:], x[:, :, :cut], steps.Filter(weight, bias, "zeros", padding, math))
     return y
 
 
 def conv_forward(conv: Any, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     call = (*arguments, *(keywords[name] for name in ("input", "weight", "bias") if name in keywords))
     reason: str | None
-    if not is_original(stock, nn.Conv3d):
+    has_autopad = "autopad" in keywords and not is_original(stock, nn.Conv3d)
+    autopad = keywords["autopad"] if has_autopad else None
+    if not _is_known(stock, conv):
         reason = _OVERRIDDEN
-    elif len(call) != 3 or len(arguments) + len(keywords) != 3:
+    elif (
+        len(call) != 3
+        or len(arguments) + len(keywords) != 3 + has_autopad
+        or autopad not in (None, "causal_zero")
+    ):
         reason = "_conv_forward got arguments that convstep does not know"
     elif (reason := _call_refusal(conv, *call)) is None:
         x, weight, bias = call
         is_batched = x.dim() == 5
-        y = _convolve(conv, x if is_batched else x.unsqueeze(0), weight, bias, conv._convstep.math)
+        y = _convolve(conv, x if is_batched else x.unsqueeze(0), weight, bias, autopad is not None)
         if y is not None:
             return y if is_batched else y.squeeze(0)
     if reason is not None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .comfy_ops import is_interrupt
 from .descriptions import Family, Trial
 from .guard import is_original
 
@@ -16,11 +17,11 @@ _TOLERANCE = 0.05  # bf16's rounding stays below this
 _passed: set[str] = set()
 
 
-def _argument_names(function: Callable[..., Any]) -> list[str]:
+def argument_names(function: Callable[..., Any]) -> list[str]:
     return list(inspect.signature(function).parameters)[1:]
 
 
-def _fill(vae: nn.Module, dtype: torch.dtype) -> None:
+def fill(vae: nn.Module, dtype: torch.dtype) -> None:
     """Gives it the same random weights each time, which bf16 holds exactly. The global seed is left alone.
 
     They go straight into `_parameters`, as `accelerate.init_empty_weights` intercepts the usual way.
@@ -50,9 +51,9 @@ def _errors(kind: type[Any], trial: Trial, patch: Callable[[nn.Module], None]) -
     """Of a tiny patched bf16 model against its stock fp32 self, by method."""
     with torch.device("meta"):
         model = kind(**trial.config).eval()
-    _fill(model, torch.float32)
+    fill(model, torch.float32)
     wanted = _results(model, trial, torch.float32)
-    _fill(model, torch.bfloat16)
+    fill(model, torch.bfloat16)
     patch(model)
     got = _results(model, trial, torch.bfloat16)
     return {method: float((got[method] - want).norm() / want.norm()) for method, want in wanted.items()}
@@ -64,30 +65,35 @@ def _disagreement(family: Family, patch: Callable[[nn.Module], None]) -> str | N
         kind = getattr(source, name, None) or getattr(nn, name, None)
         # An older library may lack a class.
         if kind is not None and rule.forward is not None and is_original(kind.forward, kind):
-            theirs = _argument_names(kind.forward)
-            if theirs != _argument_names(rule.forward)[: len(theirs)]:
+            theirs = argument_names(kind.forward)
+            if theirs != argument_names(rule.forward)[: len(theirs)]:
                 return f"{name} takes the arguments {', '.join(theirs)}"
     for index, trial in enumerate(family.trials):
         kind = getattr(source, trial.model or family.autoencoder)
         # A later configuration may use options that an older library lacks.
-        if index == 0 or trial.config.keys() <= set(_argument_names(kind.__init__)):
+        if index == 0 or trial.config.keys() <= set(argument_names(kind.__init__)):
             for method, error in _errors(kind, trial, patch).items():
                 if not error < _TOLERANCE:
                     return f"a trial {method} differs from stock by {error:.0%}"
     return None
 
 
+def isolated(find_disagreement: Callable[[], str | None]) -> str | None:
+    """Runs a trial free of the caller's autocast, default device, inference mode and tensor modes."""
+    with ThreadPoolExecutor(1) as pool:  # those all belong to a thread
+        try:
+            return pool.submit(find_disagreement).result()
+        except Exception as error:
+            if is_interrupt(error):
+                raise
+            return f"a trial raised {error!r}"
+
+
 def failure(family: Family, patch: Callable[[nn.Module], None]) -> str | None:
     """Why the family's adapter cannot be used. `patch` applies it to a model."""
     if family.autoencoder in _passed:
         return None
-    # A new thread is free of the caller's autocast, default device, inference mode and tensor modes.
-    with ThreadPoolExecutor(1) as pool:
-        try:
-            reason = pool.submit(_disagreement, family, patch).result()
-        except Exception as error:
-            reason = f"a trial raised {error!r}"
-    if reason is None:
+    if (reason := isolated(lambda: _disagreement(family, patch))) is None:
         _passed.add(family.autoencoder)
         return None
     library = sys.modules[family.source.partition(".")[0]]

@@ -5,15 +5,18 @@ import uuid
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import nn
 
-from . import fused, guard, hooks, plain, subclass, trial
+from . import comfy_ops, fused, guard, hooks, plain, subclass, trial, wan_copies
 from .descriptions import Family, Rule, compute_type
-from .families import FAMILIES
+from .families import FAMILIES, wan_comfyui
 from .operands import SERVED_TYPES
 from .report import PatchReport
+
+_RuleFinder = Callable[[nn.Module], Rule | None]
 
 
 def _library_class(module: nn.Module) -> type[Any]:
@@ -26,7 +29,7 @@ def _library_class(module: nn.Module) -> type[Any]:
     )
 
 
-def _rule_for(module: nn.Module, family: Family) -> Rule | None:
+def _rule_for(family: Family, module: nn.Module) -> Rule | None:
     kind = _library_class(module)
     is_known = any(kind is getattr(each, kind.__name__, None) for each in (sys.modules[family.source], nn))
     return family.rules.get(kind.__name__) if is_known else None
@@ -46,40 +49,44 @@ class _Walk:
 
     math: str
     report: PatchReport
-    failures: dict[str, str | None] = field(default_factory=dict)
-    """The trial's result for each family that has been met."""
+    failures: dict[object, str | None] = field(default_factory=dict)
+    """The trial's result for each family, and each copy of Wan's coders, that has been met."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     seen: set[nn.Module] = field(default_factory=set)
 
-    def visit(self, name: str, module: nn.Module, family: Family | None = None, condition: str = "") -> None:
-        """`family` is set within its roots. Children come first, as their parent is described by them."""
+    def visit(
+        self, name: str, module: nn.Module, find_rule: _RuleFinder | None = None, condition: str = ""
+    ) -> None:
+        """`find_rule` is set within a family's roots. Children come first, as they describe their parent."""
         if module in self.seen:
             return
         self.seen.add(module)
         kind, condition = _library_class(module), _condition(module, condition)
         for each in FAMILIES:
             if kind.__module__ == each.source and kind.__name__ in each.roots:
-                family = each if self._passes_trial(name, each) else None
+                passes = self._passes_trial(name, each.autoencoder, partial(trial.failure, each))
+                find_rule = partial(_rule_for, each) if passes else None
+        if (coder := wan_copies.coder_class(module)) is not None:
+            passes = self._passes_trial(name, coder, partial(wan_copies.failure, coder))
+            find_rule = wan_copies.rule_finder(module) if passes else None
         for child_name, child in module.named_children():
-            self.visit(f"{name}.{child_name}".lstrip("."), child, family, condition)
+            self.visit(f"{name}.{child_name}".lstrip("."), child, find_rule, condition)
         if any((kind.__module__, kind.__name__) == (each.source, each.autoencoder) for each in FAMILIES):
             methods = fused.AUTOENCODER_METHODS
             self._install(module, {each: methods[each] for each in methods if hasattr(kind, each)})
         else:
-            self._serve(name, module, family and _rule_for(module, family), condition)
+            self._serve(name, module, find_rule and find_rule(module), condition)
 
-    def _passes_trial(self, name: str, family: Family) -> bool:
-        if family.autoencoder not in self.failures:
-            # The trial patches its own model, with a walk that takes the family to have passed.
-            walk = _Walk("exact", PatchReport(""), failures={family.autoencoder: None})
-            failure = self.failures[family.autoencoder] = trial.failure(
-                family, lambda vae: walk.visit("", vae)
-            )
+    def _passes_trial(self, name: str, subject: object, run_trial: Callable[..., str | None]) -> bool:
+        if subject not in self.failures:
+            # The trial patches its own model, with a walk that takes the subject to have passed.
+            walk = _Walk("exact", PatchReport(""), failures={subject: None})
+            failure = self.failures[subject] = run_trial(lambda model: walk.visit("", model))
             if failure is not None:
                 warnings.warn(
                     f"convstep fuses nothing, and serves only the convolutions: {failure}", stacklevel=2
                 )
-        if (failure := self.failures[family.autoencoder]) is not None:
+        if (failure := self.failures[subject]) is not None:
             self.report.left[name] = failure
         return failure is None
 
@@ -94,6 +101,8 @@ class _Walk:
         served = left = None
         if isinstance(module, nn.Conv3d) and (left := plain.why_left(module)) is None:
             methods["_conv_forward"], served = plain.conv_forward, plain.WHAT
+        if rule is not None and comfy_ops.base_of(module) is not None:
+            methods["_conv_forward"] = wan_comfyui.conv_forward
         if rule is not None and rule.describe(module) is not None:
             # The guard decides at each call, so the module is fused as soon as the obstacle is gone.
             methods["forward"] = fused.forward

@@ -1,0 +1,139 @@
+"""Wan 2.1 and 2.2 in ComfyUI: a copy of Wan's own classes, on ComfyUI's convolutions."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from .. import comfy_ops, executor, plain
+from .. import descriptions as describe
+from ..comfy_ops import with_cast
+from ..descriptions import Block, Coder, Conv, PixelNorm, Rule
+from ..subclass import stock_class
+from . import wan, wan_original
+
+NAMES_READ = wan_original.NAMES_READ | {"torch_cat_if_needed", "strip_apply"}
+CHUNKS = {"Encoder3d": (1, 4, 4), "Decoder3d": (1, 2, 1)}
+"""Newer versions cache a lone frame by itself, and so pass one only at the two ends of a stream."""
+
+# By `_padding`. Older versions pad all sides with F.pad, and newer ones leave the frame's to the convolution.
+_KERNEL_AND_OWN_PADDING: dict[object, tuple[tuple[int, ...], tuple[int, ...]]] = {
+    (1, 1, 1, 1, 2, 0): ((3, 3, 3), (0, 0, 0)),
+    (0, 0, 0, 0, 0, 0): ((1, 1, 1), (0, 0, 0)),
+    2: ((3, 3, 3), (0, 1, 1)),
+    0: ((1, 1, 1), (0, 0, 0)),
+}
+
+
+def conv_forward(module: Any, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """The `_conv_forward` of each convolution within a coder."""
+    if (receive := comfy_ops.receiver()) is not None:
+        return receive(*arguments, **keywords)
+    if plain.fits(module):
+        return plain.conv_forward(module, stock, *arguments, **keywords)
+    return stock(module, *arguments, **keywords)
+
+
+def _cast_conv(module: Any, kernel: tuple[int, ...], **settings: Any) -> Conv | None:
+    """It has no type of its own, as ComfyUI casts its weights to the input's."""
+    found = describe.conv(module, kernel, **settings) if comfy_ops.can_take_over(module) else None
+    return None if found is None else found._replace(dtype=None)
+
+
+def _conv(module: Any) -> Conv | None:
+    for padding, (kernel, own_padding) in _KERNEL_AND_OWN_PADDING.items():
+        if module._padding == padding:
+            return _cast_conv(module, kernel, own_padding=own_padding)
+    return None
+
+
+def _conv_forward(
+    conv: Conv, x: Tensor, cache_x: Tensor | None = None, cache_list: Any = None, cache_idx: int | None = None
+) -> Any:
+    if cache_list is not None:
+        cache_x = cache_list[cache_idx]
+    if cache_x is not None and cache_x.shape[2] > 2:
+        return NotImplemented  # a step takes at most two frames of cache
+    if cache_list is not None:
+        cache_list[cache_idx] = None
+    if conv.module.weight.shape[2] == 1:
+        return with_cast(conv, x, lambda cast: executor.convolve_pointwise(cast, x))
+    return with_cast(conv, x, lambda cast: executor.convolve(cast, x, cache_x)[0])
+
+
+def _frame_conv(module: Any) -> Conv | None:
+    return _cast_conv(module, (3, 3), own_padding=(1, 1))
+
+
+def _frame_conv_forward(conv: Conv, input: Tensor) -> Tensor:
+    return with_cast(conv, input, lambda cast: executor.convolve_frames(cast, input))
+
+
+def _downsample(module: Any) -> Conv | None:
+    if len(module) != 2 or type(module[0]) is not nn.ZeroPad2d or tuple(module[0].padding) != (0, 1, 0, 1):
+        return None
+    return (
+        _cast_conv(module[1], (3, 3), own_padding=(0, 0), stride=2)
+        if hasattr(module[1], "_convstep")
+        else None
+    )
+
+
+def _downsample_forward(conv: Conv, input: Tensor) -> Tensor:
+    return with_cast(conv, input, lambda cast: executor.halve_frames(cast, input))
+
+
+def _norm_forward(norm: PixelNorm, x: Tensor) -> Tensor:
+    return executor.normalize(norm, x).to(x.dtype)  # ComfyUI casts the gain, where others promote the input
+
+
+class _Block(NamedTuple):
+    block: Block
+    cuts_images: bool
+    """Whether stock takes an image strip by strip, in less memory than a whole one needs."""
+    dtype: None = None
+
+
+def _block(module: Any) -> _Block | None:
+    block = wan_original.RULES["ResidualBlock"].describe(module)
+    names = stock_class(module).forward.__code__.co_names
+    return None if block is None else _Block(block, "strip_apply" in names)
+
+
+def _block_forward(
+    found: _Block,
+    x: Tensor,
+    feat_cache: list[Any] | None = None,
+    feat_idx: list[int] | None = None,
+    final: bool = False,
+) -> Any:
+    if feat_cache is not None and feat_idx is None:
+        return NotImplemented  # stock would count in its default argument
+    if feat_cache is None and found.cuts_images:
+        return NotImplemented
+    step = wan.cached_step(feat_cache, feat_idx or [0])
+
+    def cast_step(conv: Conv, x: Tensor, residual: Tensor | None) -> Tensor:
+        return with_cast(conv, x, lambda cast: step(cast, x, residual))
+
+    return executor.run_block(found.block, x, cast_step)
+
+
+def _coder(module: Any) -> Coder | None:
+    return Coder(module, None, None)
+
+
+def _changed(name: str, **fields: Any) -> tuple[str, Rule]:
+    return name, wan_original.RULES[name]._replace(**fields)
+
+
+RULES = wan_original.RULES | dict(
+    [
+        _changed("CausalConv3d", describe=_conv, forward=_conv_forward),
+        _changed("Conv2d", describe=_frame_conv, forward=_frame_conv_forward),
+        _changed("Sequential", describe=_downsample, forward=_downsample_forward),
+        _changed("RMS_norm", forward=_norm_forward),
+        _changed("ResidualBlock", describe=_block, forward=_block_forward),
+        *(_changed(name, describe=_coder) for name in wan_original.CODERS),
+    ]
+)
