@@ -254,22 +254,3 @@ def causal_conv3d_cache_step(
         return_cache,
     )
     return y, cache_out if return_cache else None
-
-
-def conv3d_into(
-    y: Tensor,
-    x: Tensor,
-    cache: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    history: str,
-    padding: tuple[str, str],
-    math: str,
-) -> None:
-    """A step that writes no cache, into a `y` of any strides. For the patch, which checks the tensors."""
-    options = (HISTORIES[history], PADDINGS[padding[0]], PADDINGS[padding[1]], choose("math", math, MATH))
-    if is_traced(x, cache, weight, bias):
-        y.copy_(_op(x, cache, weight, bias, None, None, *options, False)[0])
-    else:
-        workspace = partial(_bytes_on, x.device)
-        launch(_native.conv3d, x, cache, None, weight, bias, None, y, None, *options, workspace)

@@ -5,13 +5,12 @@ import itertools
 import warnings
 
 import convstep
-import diffusers
 import pytest
 import torch
 import torch.nn.functional as F
 from oracles import error
 from torch import nn
-from vaes import TOLERANCE, convs, counting
+from vaes import counting
 
 pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("error:convstep")]
 
@@ -162,33 +161,3 @@ def test_compiles_whole(device):
     with counting() as calls:
         assert error(compiled(x), stock(x)) < 1e-3
     assert calls["3x3x3"] == 2
-
-
-UNKNOWN_FAMILIES = {
-    "AutoencoderKLCogVideoX": {
-        "block_out_channels": (8,) * 4,
-        "layers_per_block": 1,
-        "norm_num_groups": 2,
-        "latent_channels": 4,
-    },
-    "AutoencoderKLLTX2Video": {
-        "latent_channels": 4,
-        "block_out_channels": (8,) * 4,
-        "decoder_block_out_channels": (16, 32, 64),
-        "layers_per_block": (1,) * 5,
-        "decoder_layers_per_block": (1,) * 4,
-    },
-}
-
-
-@pytest.mark.parametrize("name", UNKNOWN_FAMILIES)
-def test_autoencoders_without_an_adapter(device, name):
-    vae = getattr(diffusers, name)(**UNKNOWN_FAMILIES[name]).to(device).half().eval()
-    z = torch.randn(1, 4, 2, 2, 3).to(device).half()
-    want = vae.decode(z).sample
-    assert set(convstep.patch(vae).served) == set(convs(vae))
-    with counting() as calls:
-        got = vae.decode(z).sample
-    assert error(got, want) < TOLERANCE
-    assert got.stride() == want.stride()
-    assert calls["3x3x3"] == len(convs(vae.decoder))

@@ -12,10 +12,16 @@ import pytest
 import torch
 from convstep._patch.families import FAMILIES
 
+_LATER_VERSIONS = {"AutoencoderKLWan": "-2.2", "AutoencoderKLLTXVideo": "-0.9.5"}
 MODELS = {
-    family.autoencoder.removeprefix("AutoencoderKL") + "-2.2" * index: (family.autoencoder, trial.config)
+    family.autoencoder.removeprefix("AutoencoderKL")
+    + (_LATER_VERSIONS[family.autoencoder] if index else ""): (
+        family.autoencoder,
+        trial,
+    )
     for family in FAMILIES
     for index, trial in enumerate(family.trials)
+    if trial.model is None
 }
 each_model = pytest.mark.parametrize("model", MODELS)
 # In fp16, two right decodes differ by about 2e-3, and a wrong one by tenths.
@@ -24,13 +30,15 @@ TOLERANCE = 1e-2
 
 @functools.cache
 def _original(model):
-    name, config = MODELS[model]
+    name, trial = MODELS[model]
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
-        vae = getattr(diffusers, name)(**config).eval()
+        vae = getattr(diffusers, name)(**trial.config).eval()
         for key, parameter in vae.named_parameters():
             if "norm" in key:
                 parameter.add_(torch.randn_like(parameter) * 0.3)
+            elif "conv2" in key and model == "HunyuanVideo":
+                parameter.mul_(0.3)  # or its random blocks amplify stock's own rounding to the tolerance
     convstep.patch(copy.deepcopy(vae))  # so that no test counts the calls of the family's trial
     return vae.bfloat16()
 
@@ -51,8 +59,17 @@ def latents(device="cpu", dtype=torch.float16, shape=(1, 4, 3, 2, 3)):
     return torch.randn(shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(device, dtype)
 
 
+def clip(model, device="cpu", dtype=torch.float16, batch=1):
+    """Of a size that the model's encoder takes."""
+    _, channels, frames, height, width = MODELS[model][1].calls["encode"][0]
+    return latents(device, dtype, (batch, channels, frames, height, width * 2))
+
+
 def decode(vae, z):
     torch.manual_seed(0)  # for dropout
+    if vae.config.get("timestep_conditioning"):
+        # The model multiplies this by 1000, which 16 bits then hold exactly.
+        return vae.decode(z, torch.arange(1, len(z) + 1).to(z) % 2 / 64).sample
     return vae.decode(z).sample
 
 
@@ -72,7 +89,8 @@ def convs(module):
 @contextlib.contextmanager
 def counting():
     """Counts the library's calls by kind: "3x3x3" and "1x3x3", their fusions, "norm" and "norm_silu"."""
-    calls, conv3d, norm_silu = Counter(), convstep._native.conv3d, convstep._native.norm_silu
+    calls, native = Counter(), convstep._native
+    conv3d, norm_silu, group_norm_silu = native.conv3d, native.norm_silu, native.group_norm_silu
 
     def count_conv3d(*arguments):
         if arguments[0] is None:  # only a check of fake tensors
@@ -87,11 +105,16 @@ def counting():
             calls["channels-last"] += y.stride(1) == 1
         conv3d(*arguments)
 
-    def count_norm(*arguments):
-        calls["norm_silu" if arguments[5] else "norm"] += arguments[0] is not None
-        norm_silu(*arguments)
+    def count_norm(norm, silu_at, *arguments):
+        calls["norm_silu" if arguments[silu_at] else "norm"] += arguments[0] is not None
+        norm(*arguments)
 
-    with mock.patch.multiple(convstep._native, conv3d=count_conv3d, norm_silu=count_norm):
+    with mock.patch.multiple(
+        native,
+        conv3d=count_conv3d,
+        norm_silu=functools.partial(count_norm, norm_silu, 6),
+        group_norm_silu=functools.partial(count_norm, group_norm_silu, 11),
+    ):
         yield calls
 
 

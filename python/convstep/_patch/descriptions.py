@@ -15,7 +15,7 @@ from .hooks import hooks_of
 from .operands import FLOAT_TYPES, is_ordinary
 from .subclass import patch_of
 
-_BORDER = [1, 1, 1, 1, 0, 0]  # what an nn.Conv3d reads in place of `padding`, unless it pads with zeros
+_BORDER = (1, 1, 1, 1, 0, 0)  # what an nn.Conv3d reads in place of `padding`, unless it pads with zeros
 
 
 class Rule(NamedTuple):
@@ -77,7 +77,8 @@ class Conv(NamedTuple):
 class Padded(NamedTuple):
     """A convolution that stays PyTorch's, after a padding that repeats the edges."""
 
-    inner: nn.Module
+    module: Any
+    """Has it as `conv`."""
     sides: tuple[int, ...]
     """As F.pad takes them."""
     dtype: None = None
@@ -96,9 +97,25 @@ class PixelNorm(NamedTuple):
     """The norm of `norm_silu`, without the SiLU."""
 
     module: Any
-    """Has `gamma`."""
     entered: tuple[nn.Module, ...] = ()
+    epsilon: float | None = None
+    """With one, the norm has no gain. Without, the module has `gamma`."""
     dtype: None = None
+
+
+class GroupNorm(NamedTuple):
+    """The norm of `group_norm_silu`, without the SiLU."""
+
+    module: Any
+    """An nn.GroupNorm."""
+    entered: tuple[nn.Module, ...] = ()
+    per_frame: bool = False
+    owner: Any = None
+    """The family's own norm, of which this is a part."""
+    dtype: None = None
+
+
+Norm = PixelNorm | GroupNorm
 
 
 class Stage(NamedTuple):
@@ -106,7 +123,7 @@ class Stage(NamedTuple):
 
     norm: Callable[[Tensor], Tensor]
     activation: nn.Module
-    fused_norm: PixelNorm | None
+    fused_norm: Norm | None
     """Set if the two above can be one pass."""
     dropout: nn.Module | None
     conv: Conv
@@ -116,18 +133,18 @@ class Block(NamedTuple):
     """Stages in a row, to whose result the input is added, through `shortcut` if there is one."""
 
     stages: list[Stage]
-    shortcut: nn.Module | None
+    shortcut: Callable[[Tensor], Tensor] | None
     dtype: torch.dtype | None
+    module: Any = None
+    """For a rule that reads the block's own parameters."""
 
 
 class Decoder(NamedTuple):
-    """A convolution, a body whose modules serve themselves, and a last stage."""
+    """A convolution, a body whose modules serve themselves, and a last stage. Channels-last within."""
 
     module: Any
     first: Conv
     last: Stage
-    channels_last: bool
-    """The layout within. The clip leaves in stock's."""
     dtype: torch.dtype | None
 
 
@@ -185,7 +202,6 @@ def inner_conv(
     history: str,
     padding: str,
     pads_frames: bool = False,
-    is_centred: bool = False,
     forward: str = "Conv3d.forward",
 ) -> Conv | None:
     """Describes the 3 x 3 x 3 nn.Conv3d that a padding module calls.
@@ -195,22 +211,27 @@ def inner_conv(
     if type(module).forward.__qualname__ != forward or patch_of(module) is None:
         return None
     own_padding, own_mode = ((0, 1, 1), padding) if pads_frames else ((0, 0, 0), "zeros")
-    if padding == "circular" or (own_mode != "zeros" and module._reversed_padding_repeated_twice != _BORDER):
+    if padding == "circular" or (
+        own_mode != "zeros" and tuple(module._reversed_padding_repeated_twice) != _BORDER
+    ):
         return None
     found = conv(module, (3, 3, 3), own_padding=own_padding, own_mode=own_mode)
-    return None if found is None else Conv(module, found.dtype, history, padding, (module,), is_centred)
+    return None if found is None else Conv(module, found.dtype, history, padding, (module,))
 
 
-def padded(inner: nn.Module, sides: tuple[int, ...]) -> Padded | None:
+def padded(module: Any, sides: tuple[int, ...]) -> Padded | None:
     """Describes a padding module whose convolution is not for convstep, being strided or 1 x 1 x 1."""
+    inner = module.conv
     if not isinstance(inner, nn.Conv3d) or (inner.kernel_size, inner.stride) == ((3, 3, 3), (1, 1, 1)):
         return None
-    return Padded(inner, tuple(sides)) if len(sides) == 6 and min(sides) >= 0 else None
+    return Padded(module, tuple(sides)) if len(sides) == 6 and min(sides) >= 0 else None
 
 
 def halving(module: Any) -> Conv | None:
     """Describes an unpadded 3 x 3 nn.Conv2d of stride 2, as its parent sees it."""
-    found = conv(module, (3, 3), stride=2) if type(module).forward is nn.Conv2d.forward else None
+    if type(module).forward is not nn.Conv2d.forward:
+        return None
+    found = conv(module, (3, 3), own_padding=(0, 0), stride=2)
     return None if found is None else within(module, found)
 
 
@@ -227,6 +248,22 @@ def pixel_norm(module: Any) -> PixelNorm | None:
     return PixelNorm(module) if module.channel_first and is_unbiased and is_scaled else None
 
 
+def group_norm(module: Any) -> GroupNorm | None:
+    if type(module).forward.__qualname__ != "GroupNorm.forward":
+        return None
+    for name in ("weight", "bias"):
+        is_absent = name in module._parameters and getattr(module, name) is None
+        if not is_absent and compute_type(module, name) not in FLOAT_TYPES:
+            return None
+    return GroupNorm(module)
+
+
+def inner_group_norm(module: Any, *, per_frame: bool) -> GroupNorm | None:
+    """Describes a family's own norm by the nn.GroupNorm that it calls, `norm_layer`."""
+    inner = module.norm_layer
+    return None if group_norm(inner) is None else GroupNorm(inner, (inner,), per_frame, module)
+
+
 def described(child: nn.Module) -> Any:
     """A child by its own rule."""
     patch = patch_of(child)
@@ -240,6 +277,15 @@ def child_conv(child: nn.Module) -> Conv | None:
     return within(child, found)
 
 
+def _child_norm(child: nn.Module) -> Norm | None:
+    found = described(child)
+    if isinstance(found, PixelNorm):
+        return PixelNorm(found.module, (child, *found.entered), found.epsilon)
+    if isinstance(found, GroupNorm):
+        return GroupNorm(found.module, (child, *found.entered), found.per_frame, found.owner)
+    return None
+
+
 def stage(
     norm: nn.Module, activation: nn.Module, convolution: nn.Module, dropout: nn.Module | None = None
 ) -> Stage | None:
@@ -248,7 +294,7 @@ def stage(
     if found is None:
         return None
     is_silu = type(activation) is nn.SiLU and not hooks_of(activation)
-    fused_norm = PixelNorm(norm, (norm,)) if is_silu and isinstance(described(norm), PixelNorm) else None
+    fused_norm = _child_norm(norm) if is_silu else None
     if type(dropout) is nn.Dropout and not hooks_of(dropout):
         dropout = None  # the guard has seen that it is off
     return Stage(norm, activation, fused_norm, dropout, found)
@@ -263,22 +309,30 @@ def block(first: Stage | None, second: Stage | None, shortcut: nn.Module | None)
     return Block([first, second], shortcut, first.conv.dtype)
 
 
-def resnet(module: Any, dropout: nn.Module | None) -> Block | None:
+def resnet(module: Any, dropout: nn.Module | None, shortcut: nn.Module | None) -> Block | None:
     """Describes a block whose children have diffusers' usual names."""
     return block(
         stage(module.norm1, module.nonlinearity, module.conv1),
         stage(module.norm2, module.nonlinearity, module.conv2, dropout),
-        module.conv_shortcut,
+        shortcut,
     )
 
 
-def decoder(
-    module: nn.Module, first: nn.Module, last: Stage | None, *, channels_last: bool
-) -> Decoder | None:
+def has_fused_norms(block: Block) -> bool:
+    return all(each.fused_norm is not None for each in block.stages)
+
+
+def decoder(module: nn.Module, first: nn.Module, last: Stage | None) -> Decoder | None:
     found = child_conv(first)
     if found is None or last is None or found.dtype != last.conv.dtype:
         return None
-    return Decoder(module, found, last, channels_last, found.dtype)
+    return Decoder(module, found, last, found.dtype)
+
+
+def resampler(module: Any) -> Resampler | None:
+    """Describes a module that moves the pixels before or after its 3 x 3 x 3 convolution, `conv`."""
+    found = child_conv(module.conv)
+    return None if found is None else Resampler(module, found, found.dtype)
 
 
 def coder(module: nn.Module, first: nn.Module, last: nn.Module | None) -> Coder | None:

@@ -7,13 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from .._conv3d import causal_conv3d_cache_step
-from .._norm import norm_silu
+from .._norm import group_norm_silu, norm_silu
 from . import guard, operands, resampling, steps
-from .descriptions import Block, Coder, Conv, Decoder, Padded, PixelNorm, Stage
+from .descriptions import Block, Coder, Conv, Decoder, Norm, Padded, PixelNorm, Stage
 from .hooks import with_weights
 
 Step = Callable[[Conv, Tensor, Tensor | None], Tensor]
 """A family's cache convention. It is called for each convolution in turn, with its input and the residual."""
+Modulate = Callable[[Stage, Tensor], tuple[Tensor, Tensor]]
+"""Called for each fused norm in turn, with its input. It gives the scale and the shift of the norm's result:
+(B, C) for a per-pixel norm, and for a GroupNorm what `group_norm_silu` takes."""
 
 
 def _arranged(x: Tensor) -> Tensor:
@@ -114,7 +117,7 @@ def convolve_whole(layer: Conv | Padded, x: Tensor) -> Any:
         return uncached(layer, x)
     if not guard.is_channels_last():
         return NotImplemented
-    return layer.inner(resampling.pad_with_edges(x, layer.sides))
+    return layer.module.conv(resampling.pad_with_edges(x, layer.sides))
 
 
 def convolve_frames(conv: Conv, frames: Tensor) -> Tensor:
@@ -157,13 +160,39 @@ def convolve_pointwise(conv: Conv, x: Tensor) -> Tensor:
     return nn.functional.conv3d(x, conv.module.weight, conv.module.bias)
 
 
-def _normalize(norm: PixelNorm, x: Tensor, activation: str | None) -> Tensor:
-    gamma = norm.module.gamma.flatten().to(x.device)
-    return norm_silu(_arranged(x), gamma if gamma.dtype == x.dtype else gamma.float(), activation=activation)
+def _gain(values: Tensor | None, x: Tensor) -> Tensor | None:
+    """In a type that a norm of `x` takes."""
+    return (
+        None if values is None else values.to(x.device, x.dtype if values.dtype == x.dtype else torch.float32)
+    )
 
 
-def normalize(norm: PixelNorm, x: Tensor) -> Tensor:
-    return _normalize(norm, x, None).to(torch.promote_types(x.dtype, norm.module.gamma.dtype))
+def _normalize(
+    norm: Norm, x: Tensor, activation: str | None, modulation: tuple[Tensor, Tensor] | None = None
+) -> Tensor:
+    module, x = norm.module, _arranged(x)
+    scale, shift = modulation or (None, None)
+    if isinstance(norm, PixelNorm):
+        gamma = module.gamma.flatten() if norm.epsilon is None else scale
+        return norm_silu(x, _gain(gamma, x), _gain(shift, x), epsilon=norm.epsilon, activation=activation)
+    return group_norm_silu(
+        x,
+        module.num_groups,
+        _gain(module.weight, x),
+        _gain(module.bias, x),
+        epsilon=module.eps,
+        per_frame=norm.per_frame,
+        scale=None if scale is None else scale.to(x.dtype),
+        shift=None if shift is None else shift.to(x.dtype),
+        activation=activation,
+    )
+
+
+def normalize(norm: Norm, x: Tensor, modulation: tuple[Tensor, Tensor] | None = None) -> Tensor:
+    y: Tensor = with_weights(norm.entered, lambda x: _normalize(norm, x, None, modulation), x)
+    if isinstance(norm, PixelNorm) and norm.epsilon is None:
+        return y.to(torch.promote_types(x.dtype, norm.module.gamma.dtype))
+    return y
 
 
 def double_frames(frames: Tensor) -> Tensor:
@@ -176,24 +205,27 @@ def double_frames(frames: Tensor) -> Tensor:
 # ---- Blocks and coders ----
 
 
-def _activate(stage: Stage, x: Any) -> Any:
+def _activate(stage: Stage, x: Any, modulate: Modulate | None = None) -> Any:
     """All of a stage but its convolution. Callers drop `x` between the two, which lowers the peak memory."""
-    norm = stage.fused_norm
-    if norm is not None and x.dtype in operands.SERVED_TYPES:
-        x = with_weights(norm.entered, lambda x: _normalize(norm, x, "silu"), x)
-    else:
+    if (norm := stage.fused_norm) is None:
         x = stage.activation(stage.norm(x))
+    else:
+        x = with_weights(
+            norm.entered,
+            lambda x: _normalize(norm, x, "silu", None if modulate is None else modulate(stage, x)),
+            x,
+        )
     if stage.dropout is not None:
         x = stage.dropout(x)
     return x
 
 
-def run_block(block: Block, x: Tensor, step: Step = uncached) -> Tensor:
+def run_block(block: Block, x: Tensor, step: Step = uncached, modulate: Modulate | None = None) -> Tensor:
     skipped = x = _arranged(x)
     for stage in block.stages[:-1]:
-        x = _activate(stage, x)
+        x = _activate(stage, x, modulate)
         x = step(stage.conv, x, None)
-    x = _activate(block.stages[-1], x)
+    x = _activate(block.stages[-1], x, modulate)
     if block.shortcut is not None:
         skipped = block.shortcut(skipped)
     return step(block.stages[-1].conv, x, skipped)
@@ -202,7 +234,7 @@ def run_block(block: Block, x: Tensor, step: Step = uncached) -> Tensor:
 def run_decoder(decoder: Decoder, x: Tensor, body: Callable[[Tensor], Tensor], step: Step = uncached) -> Any:
     if torch.compiler.is_compiling():
         return NotImplemented  # a seal cannot be traced
-    with guard.holding(guard.coder_seal(decoder.module, decoder.channels_last)):
+    with guard.holding(guard.coder_seal(decoder.module)):
         x = body(step(decoder.first, x, None))
         x = _activate(decoder.last, x)
         x = step(decoder.last.conv, x, None)
@@ -213,7 +245,7 @@ def run_coder(coder: Coder, forward: Callable[[], Any]) -> Any:
     """`forward` gives a clip, or a clip and its caches."""
     if torch.compiler.is_compiling():
         return NotImplemented
-    with guard.holding(guard.coder_seal(coder.module, channels_last=True)):
+    with guard.holding(guard.coder_seal(coder.module)):
         result = forward()
     if coder.last is None or operands.is_channels_last(coder.last.weight):
         return result

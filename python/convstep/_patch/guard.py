@@ -142,12 +142,12 @@ def seal_over(owner: nn.Module, children: Iterable[nn.Module]) -> Seal | None:
     return Seal(dict.fromkeys([owner, *modules], UNDESCRIBED), channels_last=False, hides_caches=True)
 
 
-def coder_seal(coder: nn.Module, channels_last: bool) -> Seal:
+def coder_seal(coder: nn.Module) -> Seal:
     """For a coder that the guard has passed. Within an encode or a decode, it continues that seal."""
     seal = current_seal()
     if seal is not None and coder in seal.descriptions:
-        return Seal(seal.descriptions, channels_last, seal.hides_caches)
-    return Seal(dict.fromkeys(descendants([coder]), UNDESCRIBED), channels_last, hides_caches=False)
+        return Seal(seal.descriptions, channels_last=True, hides_caches=seal.hides_caches)
+    return Seal(dict.fromkeys(descendants([coder]), UNDESCRIBED), channels_last=True, hides_caches=False)
 
 
 @contextmanager

@@ -82,6 +82,14 @@ def average_channels(x: Tensor, group: int) -> Tensor:
     return x if group == 1 else _clip(_pixels(x).unflatten(-1, (-1, group)).mean(-1))
 
 
+def add_repeated(y: Tensor, x: Tensor, *, interleaved: bool) -> Tensor:
+    """Adds `x`, whose channels are repeated one by one or all together to match. It may overwrite `y`."""
+    y, channels = y.to(torch.promote_types(y.dtype, x.dtype)), x.shape[1]
+    split = torch.unflatten(y, 1, (channels, -1) if interleaved else (-1, channels))
+    split += x.unsqueeze(2 if interleaved else 1)
+    return y
+
+
 def join(*clips: Tensor) -> Tensor:
     """Along time."""
     return _clip(torch.cat([_pixels(each) for each in clips], dim=1))

@@ -1,14 +1,13 @@
 """Conv3d steps into tensors that the caller has laid out. The patch has checked the operands."""
 
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _native
-from .._conv3d import HISTORIES, MATH, PADDINGS, _bytes_on, _op
-from .._runtime import choose, is_traced, launch
+from .._conv3d import HISTORIES, MATH, PADDINGS, _op
+from .._runtime import choose, is_traced, launch, workspace_on
 
 
 class Filter(NamedTuple):
@@ -37,7 +36,7 @@ def causal(
         if cache_out is not None:
             cache_out.copy_(carry)
     else:
-        workspace = partial(_bytes_on, x.device)
+        workspace = workspace_on(x)
         launch(_native.conv3d, x, cache, None, weight, bias, residual, y, cache_out, *options, workspace)
 
 

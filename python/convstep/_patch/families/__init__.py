@@ -10,5 +10,12 @@ _ADAPTERS = [
     "hunyuan_video",
     "hunyuan_video15",
     "hunyuan_image_refiner",
+    "ltx",
+    "ltx2",
+    "cogvideox",
+    "mochi",
+    "minimax_h3",
+    "minimax_h3_image",
+    "p_h3_image",
 ]
 FAMILIES: list[Family] = [import_module(f".{name}", __name__).FAMILY for name in _ADAPTERS]

@@ -1,12 +1,23 @@
-"""HunyuanImage's refiner in diffusers. It differs from HunyuanVideo 1.5 only in modules that stay stock."""
+"""HunyuanImage's refiner in diffusers: HunyuanVideo 1.5, but its resamplers take every frame for an image."""
 
-from ..descriptions import Family, Trial
-from . import hunyuan_video15
+from functools import partial
+
+from ..descriptions import Family, Rule
+from .common import DOWNSAMPLING, UPSAMPLING
+from .hunyuan_video15 import TRIAL, downsample, downsampler, rules, upsample, upsampler
 
 FAMILY = Family(
     source="diffusers.models.autoencoders.autoencoder_kl_hunyuanimage_refiner",
     autoencoder="AutoencoderKLHunyuanImageRefiner",
-    roots=("HunyuanImageRefinerDecoder3D",),
-    rules=hunyuan_video15.rules("HunyuanImageRefiner"),
-    trials=[Trial(hunyuan_video15.TINY, {"decode": [(1, 4, 3, 2, 2)]})],
+    roots=("HunyuanImageRefinerEncoder3D", "HunyuanImageRefinerDecoder3D"),
+    rules=rules("HunyuanImageRefiner")
+    | {
+        "HunyuanImageRefinerUpsampleDCAE": Rule(
+            UPSAMPLING, upsampler, partial(upsample, are_images=True), needs_coder=True
+        ),
+        "HunyuanImageRefinerDownsampleDCAE": Rule(
+            DOWNSAMPLING, downsampler, partial(downsample, are_images=True), needs_coder=True
+        ),
+    },
+    trials=[TRIAL],
 )

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from .. import descriptions as describe
 from .. import executor, resampling
-from ..descriptions import Block, Coder, Conv, Decoder, Family, PixelNorm, Resampler, Rule, Trial
-from .common import BLOCK, DECODER, DOWNSAMPLING, ENCODER, SHORTCUT
+from ..descriptions import Block, Conv, Decoder, Family, PixelNorm, Resampler, Rule, Trial
+from .common import BLOCK, DECODER, DOWNSAMPLING, SHORTCUT, STOCK_ENCODER
 
 _KERNEL_BY_PADDING = {(1, 1, 1, 1, 2, 0): (3, 3, 3), (0, 0, 0, 0, 0, 0): (1, 1, 1)}
 
@@ -101,7 +101,7 @@ def cached_step(feat_cache: list[Any] | None, feat_idx: list[int]) -> executor.S
 
 
 def _block(module: Any) -> Block | None:
-    return describe.resnet(module, module.dropout)
+    return describe.resnet(module, module.dropout, module.conv_shortcut)
 
 
 def _block_forward(
@@ -112,13 +112,9 @@ def _block_forward(
     return executor.run_block(block, x, cached_step(feat_cache, feat_idx or [0]))
 
 
-def _encoder(module: Any) -> Coder | None:
-    return describe.coder(module, module.conv_in, module.conv_out)
-
-
 def _decoder(module: Any) -> Decoder | None:
     last = describe.stage(module.norm_out, module.nonlinearity, module.conv_out)
-    return describe.decoder(module, module.conv_in, last, channels_last=True)
+    return describe.decoder(module, module.conv_in, last)
 
 
 def _decoder_forward(
@@ -160,7 +156,7 @@ def rules(prefix: str) -> dict[str, Rule]:
         f"{prefix}RMS_norm": NORM,
         f"{prefix}Upsample": UPSAMPLE,
         f"{prefix}ResidualBlock": Rule(BLOCK, _block, _block_forward),
-        f"{prefix}Encoder3d": Rule(ENCODER, _encoder, None),
+        f"{prefix}Encoder3d": STOCK_ENCODER,
         f"{prefix}Decoder3d": Rule(DECODER, _decoder, _decoder_forward),
     }
 

@@ -1,0 +1,96 @@
+"""Every autoencoder of diffusers is accounted for, and those without fused coders are served too."""
+
+import inspect
+
+import convstep
+import diffusers
+import pytest
+import torch
+from diffusers.models import autoencoders
+from oracles import error
+from vaes import MODELS, TOLERANCE, convs, counting, latents
+
+pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("error:convstep")]
+
+H3 = {
+    "latent_channels": 4,
+    "block_out_channels": (8, 16),
+    "layers_per_block": 1,
+    "spatial_downsample_factors": (2, 1),
+    "temporal_downsample_factors": (2, 1),
+    "norm_num_groups": 2,
+    "decoder_num_layers": 1,
+    "decoder_num_attention_heads": 1,
+}
+UNET = {"block_out_channels": [8] * 4, "layers_per_block": 1, "norm_num_groups": 2, "latent_channels": 4}
+# A tiny configuration and a clip's shape, for each class that has a layer's adapter or the plain tier.
+OTHERS = {
+    "AutoencoderKLMiniMaxH3": (H3 | {"clip_length": 5, "token_drop": 1}, (1, 3, 5, 8, 8)),
+    "AutoencoderKLMiniMaxH3Image": (H3, (1, 3, 8, 8)),
+    "AutoencoderKLPH3Image": (H3, (1, 3, 1, 8, 8)),
+    "AutoencoderKLAllegro": (UNET, (1, 3, 4, 16, 16)),
+    "AutoencoderKLMagvit": (UNET, (1, 3, 5, 16, 16)),
+    "AutoencoderKLKVAEVideo": (
+        {"ch": 32, "ch_mult": (1, 1, 1), "num_res_blocks": 1, "z_channels": 4},
+        (1, 3, 5, 8, 8),
+    ),
+    "AutoencoderVidTok": ({"ch": 8, "ch_mult": [1, 1, 2, 2], "num_res_blocks": 1}, (1, 3, 5, 16, 16)),
+    "Kandinsky6SRVAE": (
+        {
+            "latent_channels": 4,
+            "encoder_block_out_channels": (8, 8, 16, 16),
+            "decoder_block_out_channels": (8, 8, 16, 16),
+            "layers_per_block": 1,
+        },
+        (1, 3, 5, 16, 16),
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_every_class_with_a_3x3x3_convolution_is_known_and_served():
+    found = set()
+    for name, kind in inspect.getmembers(autoencoders, inspect.isclass):
+        options = list(inspect.signature(kind.__init__).parameters.values())[1:]
+        if any(each.default is each.empty for each in options):  # it cannot be built without a checkpoint
+            assert "Conv3d" not in inspect.getsource(inspect.getmodule(kind)), name
+            continue
+        with torch.device("meta"):
+            vae = kind()
+        if convs(vae):
+            found.add(name)
+            served = convstep.patch(vae).served
+            assert convs(vae).keys() <= served.keys(), name
+            assert ({"encoder", "decoder"} <= served.keys()) == (name not in OTHERS), name
+    assert found == {name for name, _ in MODELS.values()} | OTHERS.keys()
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_every_convolution_of_the_others_runs_in_convstep(device, name):
+    config, shape = OTHERS[name]
+    autocasts = name == "AutoencoderVidTok"  # the CPU has no 16-bit avg_pool3d
+    vae = getattr(diffusers, name)(**config).eval()
+    torch.nn.Module.to(vae, device, torch.float32 if autocasts else torch.float16)
+    x, layers = latents(device, shape=shape), []
+
+    @torch.autocast(device, torch.float16, enabled=autocasts)
+    def run():
+        if name == "AutoencoderKLAllegro":  # it encodes and decodes only in tiles of 24 frames
+            return vae.encoder(x), vae.decoder(latents(device, shape=(1, 4, 2, 2, 2)))
+        encoded = vae.encode(x).latent_dist.mean
+        if not convs(vae.decoder):
+            return (encoded,)
+        decoded = vae.decode(latents(device, shape=encoded.shape))
+        return encoded, getattr(decoded, "sample", decoded)
+
+    hooks = [each.register_forward_hook(lambda *_: layers.append(1)) for each in convs(vae).values()]
+    wanted = run()
+    for hook in hooks:
+        hook.remove()
+    convstep.patch(vae)
+    with counting() as calls:
+        results = run()
+    assert calls["3x3x3"] >= len(layers) >= len(convs(vae))
+    for got, want in zip(results, wanted, strict=True):
+        assert error(got, want) < TOLERANCE
+        assert got.is_contiguous() or not want.is_contiguous()
