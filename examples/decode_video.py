@@ -29,14 +29,11 @@ def main() -> None:
     else:
         vae = diffusers.AutoencoderKLWan(base_dim=16)
     vae = vae.to(device).bfloat16().eval()
-    frames, height, width = options.size
-    channels, scale = vae.config.get("z_dim") or vae.config.latent_channels, vae.spatial_compression_ratio
-    latents = torch.randn(1, channels, (frames + 3) // 4, height // scale, width // scale).to(
-        device, vae.dtype
-    )
 
     torch.backends.cudnn.allow_tf32 = False
     with torch.no_grad():
+        clip = torch.zeros(1, 3, *options.size, device=device, dtype=vae.dtype)
+        latents = torch.randn_like(vae.encode(clip).latent_dist.mean)  # of the shape that the family gives it
         want = copy.deepcopy(vae).float().decode(latents.float()).sample
 
         def show(name: str) -> None:

@@ -499,6 +499,14 @@ def test_every_hooked_convolution_gives_a_contiguous_result(device, model):
     assert set(seen) == {True}
 
 
+def test_an_encoder_without_its_last_convolution():
+    (stock, vae), x = twins("HunyuanVideo"), clip("HunyuanVideo")
+    stock.encoder.conv_out = vae.encoder.conv_out = nn.Identity()
+    with counting() as calls:
+        assert error(vae.encoder(x), stock.encoder(x)) < TOLERANCE
+    assert calls["residual"]
+
+
 def test_a_changed_layer_warns_once():
     vae = twins()[1]
     for module in vae.decoder.modules():

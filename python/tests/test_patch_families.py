@@ -318,12 +318,12 @@ def test_autocast_computes_in_its_own_type(device, model, stored):
     assert calls["padding"] == calls["channels-last"] == fused["padding"]
 
 
-@pytest.mark.parametrize("model", ["Wan", "HunyuanVideo15"])
-def test_fp32_and_gradients_run_stock_with_one_warning(model):
-    stock, vae = twins(model, dtype=torch.float32)
+@pytest.mark.parametrize("model", ["Wan", "HunyuanVideo15", "LTXVideo", "CogVideoX"])
+def test_fp64_and_gradients_run_stock_with_one_warning(model):
+    stock, vae = twins(model, dtype=torch.float64)
     assert "once it computes in bf16" in convstep.patch(vae).served["decoder.conv_in"]
-    z = latents(dtype=torch.float32)
-    with pytest.warns(UserWarning, match="bfloat16") as caught:
+    z = latents(dtype=torch.float64)
+    with pytest.warns(UserWarning, match="float64") as caught:
         assert torch.equal(decode(vae, z), decode(stock, z))
     assert len(caught) == 1
     with torch.enable_grad(), pytest.warns(UserWarning, match="no_grad") as caught:
@@ -331,16 +331,17 @@ def test_fp32_and_gradients_run_stock_with_one_warning(model):
     assert len(caught) == 1
     assert all(each.grad.any() for each in convs(vae.decoder).values() for each in each.parameters())
     with torch.enable_grad():
-        assert count(vae.requires_grad_(False), z.half())["residual"]
+        calls = count(vae.requires_grad_(False), z.half())
+    assert calls == count(twins(model)[1], z.half())
 
 
 def test_the_report_goes_by_the_type_that_convolutions_compute_in():
     def are_conditional(vae):
         return {"once it computes in bf16" in text for text in convstep.patch(vae).served.values()}
 
-    mixed, cast = build("HunyuanVideo"), build(dtype=torch.float32)
+    mixed, cast = build("HunyuanVideo"), build(dtype=torch.float64)
     mixed.decoder.conv_norm_out.float()
-    cast.enable_layerwise_casting(torch.float16, torch.float32)
+    cast.enable_layerwise_casting(torch.float16, torch.float64)
     assert are_conditional(mixed) == {False}
     assert are_conditional(cast) == are_conditional(build(dtype=torch.float64)) == {True}
 
@@ -470,13 +471,13 @@ def test_exports():
 
 
 def test_a_fallback_compiles_whole_and_warns():
-    stock, vae = twins(dtype=torch.float32)
-    x = torch.randn(1, 16, 1, 2, 3)
+    stock, vae = twins(dtype=torch.float64)
+    x = torch.randn(1, 16, 1, 2, 3).double()
     block = torch.compile(vae.decoder.mid_block.resnets[0], backend="eager", fullgraph=True)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert torch.equal(block(x), stock.decoder.mid_block.resnets[0](x))
-    assert sum("bfloat16" in str(each.message) for each in caught) == 1
+    assert sum("float64" in str(each.message) for each in caught) == 1
 
 
 def test_importing_convstep_imports_no_framework():

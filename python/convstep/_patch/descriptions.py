@@ -15,6 +15,7 @@ from .hooks import hooks_of
 from .operands import FLOAT_TYPES, is_ordinary
 from .subclass import patch_of
 
+_GAIN_TYPES = (*FLOAT_TYPES, torch.float64)  # a model may be patched in fp64, and cast afterwards
 _BORDER = (1, 1, 1, 1, 0, 0)  # what an nn.Conv3d reads in place of `padding`, unless it pads with zeros
 
 
@@ -241,7 +242,7 @@ def pointwise(module: Any) -> Conv | None:
 
 def pixel_norm(module: Any) -> PixelNorm | None:
     """Describes the norm that Wan introduced, and that other families copy down to its attributes."""
-    if compute_type(module, "gamma") not in FLOAT_TYPES or module.gamma.shape[1:] != (1, 1, 1):
+    if compute_type(module, "gamma") not in _GAIN_TYPES or module.gamma.shape[1:] != (1, 1, 1):
         return None
     is_unbiased = not isinstance(module.bias, Tensor) and module.bias in (0, None)
     is_scaled = not isinstance(module.scale, Tensor) and module.scale == module.gamma.shape[0] ** 0.5
@@ -253,7 +254,7 @@ def group_norm(module: Any) -> GroupNorm | None:
         return None
     for name in ("weight", "bias"):
         is_absent = name in module._parameters and getattr(module, name) is None
-        if not is_absent and compute_type(module, name) not in FLOAT_TYPES:
+        if not is_absent and compute_type(module, name) not in _GAIN_TYPES:
             return None
     return GroupNorm(module)
 
@@ -337,5 +338,9 @@ def resampler(module: Any) -> Resampler | None:
 
 def coder(module: nn.Module, first: nn.Module, last: nn.Module | None) -> Coder | None:
     """`first` and `last` are its outermost layers, or the modules that pad for them."""
-    dtype = compute_type(getattr(first, "conv", first), "weight")
-    return None if dtype is None else Coder(module, getattr(last, "conv", last), dtype)
+    dtype, last = compute_type(getattr(first, "conv", first), "weight"), getattr(last, "conv", last)
+    return (
+        Coder(module, last, dtype)
+        if dtype is not None and (last is None or isinstance(last, nn.Conv3d))
+        else None
+    )

@@ -151,7 +151,8 @@ def halve_frames(conv: Conv, frames: Tensor) -> Tensor:
 def project(module: Any, x: Tensor, phases: int = 1) -> Tensor:
     """Multiplies each pixel by the matrix of an nn.Linear or a 1 x 1 x 1 convolution. Channels-last."""
     weight, bias = _weights(module, phases)
-    return nn.functional.linear(x.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1)
+    pixels = x.movedim(1, -1).contiguous()  # or PyTorch adds the bias in a pass of its own
+    return nn.functional.linear(pixels, weight.flatten(1), bias).movedim(-1, 1)
 
 
 def convolve_pointwise(conv: Conv, x: Tensor) -> Tensor:
