@@ -7,7 +7,8 @@
 enum { LARGEST_STRUCT = 1 << 16, TEXT_BYTES = 128 };
 
 static const char *const dtype_names[] = {
-    [CONVSTEP_BF16] = "bf16", [CONVSTEP_F16] = "fp16", [CONVSTEP_F32] = "fp32", [CONVSTEP_I32] = "int32"};
+    [CONVSTEP_BF16] = "bf16", [CONVSTEP_F16] = "fp16",  [CONVSTEP_F32] = "fp32",
+    [CONVSTEP_I32] = "int32", [CONVSTEP_I64] = "int64", [CONVSTEP_BOOL] = "bool"};
 
 convstep_status cs_check_pointer(const char *name, const void *pointer) {
   return pointer ? CONVSTEP_OK : cs_fail(CONVSTEP_ERROR_ARGUMENT, "%s is null", name);
@@ -97,7 +98,7 @@ static convstep_status measure(cs_operand *operand) {
   if (repeats && operand->role & CS_OUTPUT)
     return cs_fail(CONVSTEP_ERROR_OVERLAP, "%s is an output, but its strides make elements share memory",
                    operand->name);
-  const uintptr_t bytes = (uintptr_t)cs_element_bytes(view->dtype);
+  const uintptr_t bytes = (uintptr_t)cs_dtype_bytes(view->dtype);
   operand->first = (uintptr_t)view->data - (uintptr_t)below * bytes;
   operand->end = (uintptr_t)view->data + (uintptr_t)(above + 1) * bytes;
   return CONVSTEP_OK;
@@ -114,7 +115,7 @@ convstep_status cs_check_views(cs_operand *operands, int count) {
     if (view->rank < 0 || view->rank > CONVSTEP_MAX_RANK)
       return cs_fail(CONVSTEP_ERROR_SHAPE, "%s has rank %d, expected at most %d", operand->name, view->rank,
                      CONVSTEP_MAX_RANK);
-    if (view->dtype < CONVSTEP_BF16 || view->dtype > CONVSTEP_I32)
+    if (view->dtype < CONVSTEP_BF16 || view->dtype > CONVSTEP_BOOL)
       return cs_fail(CONVSTEP_ERROR_DTYPE, "%s has dtype %d, which is no convstep_dtype", operand->name,
                      (int)view->dtype);
     CS_TRY(measure(operand));
@@ -129,7 +130,7 @@ unsigned cs_output_types(const convstep_context *context, convstep_dtype x) {
 static convstep_status refuse_dtype(const char *name, convstep_dtype given, unsigned dtypes) {
   char expected[TEXT_BYTES] = "";
   int length = 0;
-  for (int dtype = CONVSTEP_BF16; dtype <= CONVSTEP_I32; dtype++)
+  for (int dtype = CONVSTEP_BF16; dtype <= CONVSTEP_BOOL; dtype++)
     if (dtypes & CS_DTYPE(dtype))
       length += snprintf(expected + length, (size_t)(TEXT_BYTES - length), "%s%s", length ? " or " : "",
                          dtype_names[dtype]);

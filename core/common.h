@@ -28,6 +28,11 @@ CS_INLINE int64_t cs_clamp(int64_t value, int64_t low, int64_t high) {
 CS_INLINE int64_t cs_ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
 CS_INLINE int64_t cs_round_up(int64_t value, int64_t step) { return cs_ceil_div(value, step) * step; }
 CS_INLINE bool cs_is_aligned(const void *pointer, size_t bytes) { return (uintptr_t)pointer % bytes == 0; }
+
+/* Of data, which is all that kernels ask about, and of any type. */
 CS_INLINE int cs_element_bytes(convstep_dtype dtype) { return dtype >= CONVSTEP_F32 ? 4 : 2; }
+CS_INLINE int cs_dtype_bytes(convstep_dtype dtype) {
+  return dtype == CONVSTEP_I64 ? 8 : dtype == CONVSTEP_BOOL ? 1 : cs_element_bytes(dtype);
+}
 
 #endif

@@ -30,7 +30,7 @@ typedef struct cs_problem {
   };
 } cs_problem;
 
-enum { CS_PLAN_BYTES = 1024 };
+enum { CS_PLAN_BYTES = 1152 };
 
 /* A kernel plans once for each call, and its `run` only follows the plan. The problem outlives it. */
 typedef struct cs_plan {

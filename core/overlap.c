@@ -36,7 +36,7 @@ static void add_size(search *s, int64_t stride, int64_t most_steps) {
 /* In bytes. A raw buffer is one long element. */
 static void add_sizes(search *s, const cs_operand *operand) {
   const convstep_tensor *view = operand->view;
-  const int64_t element = view ? cs_element_bytes(view->dtype) : (int64_t)(operand->end - operand->first);
+  const int64_t element = view ? cs_dtype_bytes(view->dtype) : (int64_t)(operand->end - operand->first);
   add_size(s, 1, element - 1);
   for (int i = 0; view && i < view->rank; i++)
     add_size(s, llabs(cs_stride(view, i)) * element, view->shape[i] - 1);
@@ -100,7 +100,7 @@ convstep_status cs_check_memory(const convstep_context *context, const cs_operan
     if (!view || is_empty(operand))
       continue;
     CS_TRY(check_reachable(context, operand->name, view->data));
-    if (!cs_is_aligned(view->data, (size_t)cs_element_bytes(view->dtype)))
+    if (!cs_is_aligned(view->data, (size_t)cs_dtype_bytes(view->dtype)))
       return cs_fail(CONVSTEP_ERROR_ARGUMENT, "%s starts at %p, which is no multiple of its element's size",
                      operand->name, view->data);
   }

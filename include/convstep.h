@@ -60,7 +60,9 @@ typedef enum convstep_dtype {
   CONVSTEP_BF16 = 1,
   CONVSTEP_F16 = 2,
   CONVSTEP_F32 = 3,
-  CONVSTEP_I32 = 4
+  CONVSTEP_I32 = 4,
+  CONVSTEP_I64 = 5,
+  CONVSTEP_BOOL = 6 /* one byte */
 } convstep_dtype;
 
 /* A view of the caller's memory, which must belong to the context's backend and be aligned to one
@@ -266,13 +268,14 @@ CONVSTEP_API convstep_status convstep_conv3d_pack(const convstep_context *contex
                                                   const convstep_conv3d_pack_args *args,
                                                   convstep_packed_weight *packed);
 
-/* ---- conv1d decode step -----------------------------------------------------------------------
+/* ---- conv1d, for decoding and for prompts -----------------------------------------------------
  *
  * With K = W - 1, and u = K columns of history from a row's slot followed by its T tokens:
  *
  *   y[t] = activation(bias + sum(j < W) weight[j] * u[t + j])
  *
- * per channel, in fp32. Tokens are first rounded to the state's type. No workspace is needed. */
+ * per channel, in fp32. Tokens are first rounded to the state's type. A token's bits are the same whether it
+ * comes in a prompt, in a chunk of one, or alone. No workspace is needed. */
 
 typedef enum convstep_activation {
   CONVSTEP_ACTIVATION_SILU = 0,
@@ -292,16 +295,17 @@ typedef enum convstep_padding_output {
   CONVSTEP_PADDING_OUTPUT_KEEP = 1 /* its y is left as it was */
 } convstep_padding_output;
 
-/* Data may be bf16, fp16 or fp32 in any mix. Indices are optional, int32, and read on the backend.
+/* Data may be bf16, fp16 or fp32 in any mix. Indices are optional, int32 or int64, and read on the backend.
  * If a row writes a slot that another row reads or writes, those rows' results are unspecified. */
 typedef struct convstep_conv1d_args {
   size_t struct_size;
-  convstep_tensor x;         /* (B, D) or (B, D, T); (tokens, D) with token_offsets */
-  convstep_tensor state;     /* (slots, D, L); at least B slots unless `slots` is given */
-  convstep_tensor weight;    /* (D, W), W from 2 to 4 */
-  convstep_tensor bias;      /* (D); optional */
-  convstep_tensor y;         /* like x, and may be the very same view; the reference can also write fp32 */
-  convstep_tensor state_out; /* like state, and may be the very same view; gets only the columns rewritten */
+  convstep_tensor x;      /* (B, D) or (B, D, T); (tokens, D) with token_offsets */
+  convstep_tensor state;  /* (slots, D, L); at least B slots unless `slots` is given; left out: zeros */
+  convstep_tensor weight; /* (D, W), W from 2 to 8 */
+  convstep_tensor bias;   /* (D); optional */
+  convstep_tensor y;      /* like x, and may be the very same view; the reference can also write fp32 */
+  /* Like state, and may be the very same view; gets only the columns rewritten; left out: nothing is kept. */
+  convstep_tensor state_out;
 
   convstep_tensor slots;        /* (B), or (B, n) to pick from: each row's slot; default: row b has slot b */
   convstep_tensor read_choice;  /* (B): the column of `slots` that names the slot to read; default 0 */
@@ -322,6 +326,13 @@ typedef struct convstep_conv1d_args {
   bool has_null_slot;
   int64_t null_slot;
   void *stream;
+
+  /* (B), which may also be bool: a row with a 0 starts as if its slot held zeros. Needs state, and goes with
+   * neither ring_positions nor accepted_tokens. */
+  convstep_tensor has_history;
+  /* (B, T), for an x of (B, D, T): a token sees zeros in place of tokens with another id, and y is zero where
+   * the id is negative. Goes with neither state nor state_out. */
+  convstep_tensor sequence_ids;
 } convstep_conv1d_args;
 
 CONVSTEP_API convstep_status convstep_conv1d_plan(const convstep_context *context,

@@ -133,7 +133,8 @@ static PyObject *conv3d(PyObject *module, PyObject *const *arguments, Py_ssize_t
   return finish(status);
 }
 
-/* Each convention of conv1d has a function of its own. They all start with the same arguments. */
+/* The conventions for decoding each have a function of their own, which reads no more than it must. All start
+ * with the same arguments. */
 static const convstep_context *take_conv1d(reader *r, convstep_conv1d_args *a) {
   const convstep_context *context = take_context(r);
   a->stream = take_stream(r);
@@ -190,6 +191,27 @@ static PyObject *vllm_conv1d_update(PyObject *module, PyObject *const *arguments
   a.read_choice = take_operand(&r, "read_choice");
   a.write_choice = take_operand(&r, "write_choice");
   a.null_slot = take_integer(&r);
+  return run_conv1d(&r, context, &a);
+}
+
+static PyObject *conv1d(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+  reader r = {arguments, arguments + count};
+  convstep_conv1d_args a = {.struct_size = sizeof a, .has_null_slot = true};
+  const convstep_context *context = take_conv1d(&r, &a);
+  a.y = take_operand(&r, "y");
+  a.state_out = take_operand(&r, "state_out");
+  a.activation = take_activation(&r);
+  a.window = take_integer(&r) ? CONVSTEP_WINDOW_FIRST : CONVSTEP_WINDOW_LAST;
+  a.padding_output = take_integer(&r) ? CONVSTEP_PADDING_OUTPUT_ZERO : CONVSTEP_PADDING_OUTPUT_KEEP;
+  a.null_slot = take_integer(&r);
+  a.slots = take_operand(&r, "slots");
+  a.token_offsets = take_operand(&r, "token_offsets");
+  a.has_history = take_operand(&r, "has_history");
+  a.sequence_ids = take_operand(&r, "sequence_ids");
+  a.accepted_tokens = take_operand(&r, "accepted_tokens");
+  a.read_choice = take_operand(&r, "read_choice");
+  a.write_choice = take_operand(&r, "write_choice");
+  a.ring_positions = take_operand(&r, "ring_positions");
   return run_conv1d(&r, context, &a);
 }
 
@@ -262,6 +284,7 @@ PyMODINIT_FUNC PyInit__native(void) {
                                   FAST(conv1d_decode_step),
                                   FAST(conv1d_update),
                                   FAST(vllm_conv1d_update),
+                                  FAST(conv1d),
                                   FAST(norm_silu),
                                   FAST(group_norm_silu),
                                   FAST(need_dispatcher),

@@ -101,7 +101,9 @@ PyObject *wrap_context(convstep_context *context) {
 static convstep_dtype dtype_of(DLDataType type) {
   if (type.bits == 16)
     return type.code == kDLBfloat ? CONVSTEP_BF16 : type.code == kDLFloat ? CONVSTEP_F16 : 0;
-  return type.bits != 32 ? 0 : type.code == kDLFloat ? CONVSTEP_F32 : type.code == kDLInt ? CONVSTEP_I32 : 0;
+  if (type.bits == 32)
+    return type.code == kDLFloat ? CONVSTEP_F32 : type.code == kDLInt ? CONVSTEP_I32 : 0;
+  return type.code == kDLInt && type.bits == 64 ? CONVSTEP_I64 : type.code == kDLBool ? CONVSTEP_BOOL : 0;
 }
 
 /* `format` takes the argument's name and then one of its attributes. Returns false. */
@@ -193,9 +195,9 @@ static convstep_tensor take_view(reader *r, const char *name, bool is_new, bool 
   r->failed =
       r->rehearses ? !read_outline(name, object, &view) : !read_tensor(r, name, object, is_new, &view);
   if (!r->failed && is_operand && !view.dtype)
-    r->failed =
-        !refuse(PyExc_TypeError, "%s is %S; data may be bfloat16, float16 or float32, and indices int32",
-                name, object, "dtype");
+    r->failed = !refuse(PyExc_TypeError,
+                        "%s is %S; data may be bfloat16, float16 or float32, and indices int32 or int64",
+                        name, object, "dtype");
   return view;
 }
 

@@ -99,7 +99,19 @@ Test(arguments, conv3d) {
 
 static void spoil_conv1d(const staged *s, const trial *original) {
   REFUSED(conv1d, a->activation = 5, ARGUMENT, "activation is 5");
-  REFUSED(conv1d, a->state_out = (convstep_tensor){0}, ARGUMENT, "state_out is missing");
+  REFUSED(conv1d, a->state = a->state_out = (convstep_tensor){0}, ARGUMENT, "slots needs state or state_out");
+  REFUSED(conv1d, (a->state = (convstep_tensor){0}, a->has_history = a->slots), ARGUMENT,
+          "state is missing, and has_history needs it");
+  REFUSED(conv1d, (a->state = (convstep_tensor){0}, a->ring_positions = a->slots), ARGUMENT,
+          "state is missing, and ring_positions needs it");
+  REFUSED(conv1d, a->has_history = a->ring_positions = a->slots, ARGUMENT,
+          "has_history cannot go with ring_positions");
+  REFUSED(conv1d, a->sequence_ids = a->slots, ARGUMENT, "sequence_ids cannot go with a state");
+  REFUSED(conv1d, (a->sequence_ids = a->slots, a->slots = a->state = a->state_out = (convstep_tensor){0}),
+          SHAPE, "sequence_ids needs an x of (B, D, T)");
+  REFUSED(conv1d, (a->state = (convstep_tensor){0}, a->state_out.shape[2] = 2), SHAPE,
+          "state_out has 2 columns");
+  REFUSED(conv1d, a->slots.dtype = CONVSTEP_BOOL, DTYPE, "slots is bool, expected int32 or int64");
   REFUSED(conv1d, a->accepted_tokens = a->slots, ARGUMENT, "accepted_tokens needs window");
   REFUSED(conv1d, (a->ring_positions = a->slots, a->window = CONVSTEP_WINDOW_FIRST), ARGUMENT,
           "ring_positions needs window");
@@ -108,7 +120,7 @@ static void spoil_conv1d(const staged *s, const trial *original) {
   REFUSED(conv1d, a->slots.shape[0] = 3, SHAPE, "slots has shape (3), expected (B) = (4)");
   REFUSED(conv1d, a->read_choice = a->slots, SHAPE, "slots is no table");
   REFUSED(conv1d, a->state.shape[2] = 2, SHAPE, "state has 2 columns, expected at least W - 1 = 3");
-  REFUSED(conv1d, a->weight.shape[1] = 5, SHAPE, "weight has W = 5");
+  REFUSED(conv1d, a->weight.shape[1] = 9, SHAPE, "weight has W = 9");
   REFUSED(conv1d, a->bias.shape[0] = 15, SHAPE, "bias has shape (15)");
   REFUSED(conv1d, (a->slots = (convstep_tensor){0}, a->state.shape[0] = a->state_out.shape[0] = 3), SHAPE,
           "state has 3 slots");

@@ -16,7 +16,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND vector_widths avx2 avx512)
 endif()
 
-set(simd_sources conv1d.c group_norm.c microkernel_fma.c move.c norm_silu.c winograd.c)
+set(simd_sources conv1d.c conv1d_prompt.c group_norm.c microkernel_fma.c move.c norm_silu.c winograd.c)
 list(TRANSFORM simd_sources PREPEND backends/cpu/simd/)
 foreach(isa IN LISTS vector_widths)
   convstep_part(convstep_${isa} ${simd_sources})

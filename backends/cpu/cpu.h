@@ -88,11 +88,15 @@ typedef struct cs_simd {
   /* `bypasses_caches`: the outputs are too large to be worth caching. */
   void (*conv1d)(const cs_conv1d *p, int64_t first_row, int64_t rows, int64_t first_channel, int channels,
                  bool bypasses_caches);
+  /* Takes one of the `parts` that each row's tokens are cut into. There is but one if y is x. */
+  void (*conv1d_prompt)(const cs_conv1d *p, int64_t first_row, int64_t rows, int64_t first_channel,
+                        int channels, int part, int parts);
   void (*norm_silu)(const cs_norm *p, cs_coord first, int pixels);
   cs_task *measure_groups, *normalize_groups; /* of a cs_group_norm_job */
 } cs_simd;
 
-enum { CS_CONV1D_SPAN = 2048, CS_NORM_SPAN = 16 }; /* the most channels and pixels of one call above */
+/* The most channels and pixels of one call above. */
+enum { CS_CONV1D_SPAN = 2048, CS_PROMPT_SPAN = 512, CS_NORM_SPAN = 16 };
 
 extern const cs_simd cs_simd_baseline, cs_simd_avx2, cs_simd_avx512;
 extern const cs_microkernel cs_microkernel_avx512bf16, cs_microkernel_amx;

@@ -11,7 +11,7 @@
 namespace convstep {
 namespace {
 
-constexpr int kMaxThreads = CS_CONV1D_THREADS, kLag = CS_MAX_TAPS - 1;
+constexpr int kMaxThreads = CS_CONV1D_THREADS, kLag = CS_DECODE_TAPS - 1;
 
 // Adjacent elements, which stay packed in registers and move in the widest accesses that their size allows.
 template <class Bits, int Count, int Bytes = sizeof(Bits) * Count>
@@ -136,25 +136,25 @@ private:
 // A thread's weights and biases. A filter of fewer than four taps fills the last places. With a `period`, the
 // channels wrap around: see cs_conv1d_params.
 template <int Width> struct Filter {
-  float taps[Width][CS_MAX_TAPS], bias[Width];
+  float taps[Width][CS_DECODE_TAPS], bias[Width];
 
   template <bool Common> CS_DEVICE void load(const cs_conv1d &p, int first, int period) {
     with_type(p.weight.dtype, [&](auto type) {
       using Type = decltype(type);
       using Bits = typename Type::Bits;
       const Bits *weights = address_of<Bits>(p.weight, 0, first, 0);
-      if (!period && (Common || (p.taps == CS_MAX_TAPS && p.weight.channel == CS_MAX_TAPS &&
+      if (!period && (Common || (p.taps == CS_DECODE_TAPS && p.weight.channel == CS_DECODE_TAPS &&
                                  p.weight.inner == 1 && cs_is_aligned(weights, 16)))) {
-        const auto run = load_run<Width * CS_MAX_TAPS, true>(weights, 1);
-        each_tap([&](int c, int tap) { return Type::widen(run[c * CS_MAX_TAPS + tap]); });
+        const auto run = load_run<Width * CS_DECODE_TAPS, true>(weights, 1);
+        each_tap([&](int c, int tap) { return Type::widen(run[c * CS_DECODE_TAPS + tap]); });
       } else if (Common) {
         each_tap([&](int c, int tap) {
-          return Type::widen(
-              load_run<CS_MAX_TAPS, true>(address_of<Bits>(p.weight, 0, wrap(first, c, period), 0), 1)[tap]);
+          return Type::widen(load_run<CS_DECODE_TAPS, true>(
+              address_of<Bits>(p.weight, 0, wrap(first, c, period), 0), 1)[tap]);
         });
       } else {
         each_tap([&](int c, int tap) {
-          const int index = tap - (CS_MAX_TAPS - p.taps);
+          const int index = tap - (CS_DECODE_TAPS - p.taps);
           return index < 0 ? 0.0F : Type::widen(weights[c * p.weight.channel + index * p.weight.inner]);
         });
       }
@@ -183,8 +183,8 @@ template <int Width> struct Filter {
 
   template <class F> CS_DEVICE void each_tap(F value) {
     CS_UNROLL
-    for (int i = 0; i < Width * CS_MAX_TAPS; i++)
-      taps[i / CS_MAX_TAPS][i % CS_MAX_TAPS] = value(i / CS_MAX_TAPS, i % CS_MAX_TAPS);
+    for (int i = 0; i < Width * CS_DECODE_TAPS; i++)
+      taps[i / CS_DECODE_TAPS][i % CS_DECODE_TAPS] = value(i / CS_DECODE_TAPS, i % CS_DECODE_TAPS);
   }
 };
 
@@ -215,6 +215,7 @@ CS_DEVICE void store_output(const cs_channels &y, int64_t row, int channel, int 
 
 // Restates what the host has checked, so that the compiler folds away what cannot happen.
 template <class Data, int Width, int L, bool Common> CS_DEVICE void assume(cs_conv1d &p) {
+  p.ring_positions.dtype = CONVSTEP_I32;
   if constexpr (Width > 1) {
     p.x.dtype = p.y.dtype = Data::kDtype;
     p.x.channel = p.y.channel = 1;
@@ -222,14 +223,15 @@ template <class Data, int Width, int L, bool Common> CS_DEVICE void assume(cs_co
     p.columns = L ? L : p.columns;
   }
   if constexpr (Common) {
-    p.taps = CS_MAX_TAPS;
+    p.taps = CS_DECODE_TAPS;
     p.tokens = 1;
     p.columns = kLag;
     p.history_first = true;
     p.read_choice = p.write_choice = p.token_offsets = p.ring_positions = p.accepted_tokens = {};
+    p.slots.dtype = CONVSTEP_I32;
     p.choice_count = 1;
     p.weight.dtype = p.bias.dtype = Data::kDtype;
-    p.weight.channel = CS_MAX_TAPS;
+    p.weight.channel = CS_DECODE_TAPS;
     p.bias.channel = 1;
   }
 }
@@ -247,7 +249,8 @@ template <int L> CS_DEVICE void prefetch(const cs_conv1d &p, int64_t row, int ch
   if (p.bias.data)
     touch(p.bias, 0, channel, 0);
   touch(p.x, row, channel, 0);
-  const int64_t slot = p.slots.data ? __ldcv(p.slots.data + row * p.slots.stride) : row;
+  const int64_t low_word = row * p.slots.stride * (p.slots.dtype == CONVSTEP_I64 ? 2 : 1);
+  const int64_t slot = p.slots.data ? __ldcv(static_cast<const int32_t *>(p.slots.data) + low_word) : row;
   for (int column = 0; column < (L ? 1 : p.taps - 1) && slot >= 0 && slot < p.slot_count; column++)
     touch(p.state, slot, channel, column);
 }
@@ -308,7 +311,7 @@ __global__ __launch_bounds__(kMaxThreads,
   int column = row.history;
   CS_UNROLL
   for (int i = 0; i < kLag; i++)
-    if (i >= CS_MAX_TAPS - p.taps) {
+    if (i >= CS_DECODE_TAPS - p.taps) {
       window[i] = state.get(column);
       column = cs_next_column(&p, column);
     }
@@ -337,8 +340,8 @@ __global__ __launch_bounds__(kMaxThreads,
     for (int c = 0; c < Width; c++) {
       float sum = filter.bias[c];
       CS_UNROLL
-      for (int tap = 0; tap < CS_MAX_TAPS; tap++)
-        if (tap >= CS_MAX_TAPS - p.taps)
+      for (int tap = 0; tap < CS_DECODE_TAPS; tap++)
+        if (tap >= CS_DECODE_TAPS - p.taps)
           sum = fmaf(filter.taps[c][tap], Stored::widen((tap < kLag ? window[tap] : token)[c]), sum);
       outputs[c] = p.silu ? silu(sum) : sum;
     }

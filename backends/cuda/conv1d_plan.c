@@ -3,7 +3,7 @@
 
 #include "conv1d.h"
 
-enum { WIDEST = 8, WIDE = 4, LAG = CS_MAX_TAPS - 1 };
+enum { WIDEST = 8, WIDE = 4, LAG = CS_DECODE_TAPS - 1 };
 
 /* Whether a run of `count` elements is aligned at every outer index and, if `inner_counts`, every inner one.
  */
@@ -41,9 +41,9 @@ static int interleave_for(const cs_conv1d *p, int width) {
 
 static bool is_common(const cs_conv1d *p, int width) {
   const int interleave = interleave_for(p, width);
-  return cs_is_common_decode(p) && (interleave == 0 || interleave == LAG) &&
+  return cs_is_common_decode(p) && p->slots.dtype != CONVSTEP_I64 && (interleave == 0 || interleave == LAG) &&
          runs_along_channels(&p->x, width) && runs_along_channels(&p->y, width) &&
-         p->weight.dtype == p->x.dtype && is_interleaved(&p->weight, width, CS_MAX_TAPS) &&
+         p->weight.dtype == p->x.dtype && is_interleaved(&p->weight, width, CS_DECODE_TAPS) &&
          (!p->bias.data || (p->bias.dtype == p->x.dtype && runs_along_channels(&p->bias, width)));
 }
 
@@ -61,10 +61,10 @@ static cs_conv1d_params choose(const cs_device *device, const cs_conv1d *p) {
        k.width > 1; k.width /= 2)
     if ((k.common = is_common(p, k.width)))
       break;
-  const bool keeps_tokens = p->state.dtype == p->x.dtype || p->state.dtype == CONVSTEP_F32;
   if (!k.common)
-    k.width =
-        keeps_tokens && p->x.channel == 1 && p->y.channel == 1 && interleave_for(p, WIDE) >= 0 ? WIDE : 1;
+    k.width = !cs_rounds_tokens(p) && p->x.channel == 1 && p->y.channel == 1 && interleave_for(p, WIDE) >= 0
+                  ? WIDE
+                  : 1;
   /* Three interleaved 16-bit columns of four channels would move in 8-byte pieces. */
   if (!k.common && k.width == WIDE && large && p->state.dtype != CONVSTEP_F32 &&
       interleave_for(p, WIDEST) == LAG)
@@ -115,6 +115,8 @@ typedef struct {
 static const char *plan(const convstep_context *context, const cs_kernel *kernel, const cs_problem *problem,
                         cs_plan *plan) {
   cs_conv1d rest = problem->conv1d;
+  if (!cs_is_decode(&rest) || rest.ring_positions.dtype == CONVSTEP_I64)
+    return "it takes at most 4 taps, a state in and out for every row, and no int64 ring positions";
   if (rest.rows * cs_ceil_div(rest.channels, CS_CONV1D_THREADS) > INT_MAX)
     return "the step needs more than 2^31 blocks";
   conv1d_plan own = {0};

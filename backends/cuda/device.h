@@ -50,8 +50,8 @@ convstep_status cs_cuda_enter(const convstep_context *context, void *stream, cs_
 /* Turns the result of the visit's work into a status. `what` names the work. */
 convstep_status cs_cuda_leave(const cs_visit *visit, const char *what, cudaError_t result);
 
-extern const cs_kernel cs_cuda_conv3d_staged, cs_cuda_conv3d_hopper, cs_cuda_conv3d_mma, cs_cuda_conv1d,
-    cs_cuda_norm_silu, cs_cuda_group_norm_silu;
+extern const cs_kernel cs_cuda_conv3d_staged, cs_cuda_conv3d_hopper, cs_cuda_conv3d_mma,
+    cs_cuda_conv1d_prompt, cs_cuda_conv1d, cs_cuda_norm_silu, cs_cuda_group_norm_silu;
 
 #ifdef __cplusplus
 }

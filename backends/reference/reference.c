@@ -179,14 +179,26 @@ static float value_of(const cs_channels *tensor, int64_t outer, int64_t channel,
   return cs_load(tensor->data, tensor->dtype, index_of(tensor, outer, channel, inner));
 }
 
+/* Whether a token's filter reaches the value `lag` places before it. */
+static bool sees(const cs_conv1d *p, int64_t b, int token, int lag) {
+  return !p->sequence_ids.data || token < lag ||
+         cs_sequence_id(p, b, token - lag) == cs_sequence_id(p, b, token);
+}
+
 static void decode(const cs_conv1d *p, cs_finish *finish, int64_t b, const cs_row *row, int64_t d) {
   const convstep_dtype stored = p->state.dtype;
   float u[CS_MAX_TAPS] = {0};
-  for (int j = 1; j < p->taps; j++)
+  const bool has_history = cs_has_history(p, b);
+  for (int j = 1; has_history && j < p->taps; j++)
     u[j] = value_of(&p->state, row->read_slot, d, (row->history + j - 1) % p->columns);
-  for (int i = 0; i < row->kept; i++)
-    cs_move(p->state_out.data, stored, index_of(&p->state_out, row->write_slot, d, i), p->state.data, stored,
-            index_of(&p->state, row->read_slot, d, row->kept_from + i));
+  for (int i = 0; p->writes_state && i < row->kept; i++) {
+    const int64_t to = index_of(&p->state_out, row->write_slot, d, i);
+    if (has_history)
+      cs_move(p->state_out.data, stored, to, p->state.data, stored,
+              index_of(&p->state, row->read_slot, d, row->kept_from + i));
+    else
+      cs_store(p->state_out.data, stored, to, 0);
+  }
 
   for (int t = 0; t < row->tokens; t++) {
     union {
@@ -194,19 +206,20 @@ static void decode(const cs_conv1d *p, cs_finish *finish, int64_t b, const cs_ro
       uint16_t half;
     } token;
     cs_move(&token, stored, 0, p->x.data, p->x.dtype, index_of(&p->x, b, d, row->first_token + t));
-    if (row->token_column + t >= 0)
+    if (p->writes_state && row->token_column + t >= 0)
       cs_move(p->state_out.data, stored,
               index_of(&p->state_out, row->write_slot, d, (row->token_column + t) % p->columns), &token,
               stored, 0);
     float sum = p->bias.data ? value_of(&p->bias, 0, d, 0) : 0, size = fabsf(sum);
     for (int j = 0; j < p->taps; j++) {
       u[j] = j + 1 < p->taps ? u[j + 1] : cs_load(&token, stored, 0);
-      const float term = value_of(&p->weight, 0, d, j) * u[j];
+      const float term = value_of(&p->weight, 0, d, j) * (sees(p, b, t, p->taps - 1 - j) ? u[j] : 0);
       sum += term;
       size += fabsf(term);
     }
+    const bool is_padding = p->sequence_ids.data && cs_sequence_id(p, b, t) < 0;
     cs_store(p->y.data, p->y.dtype, index_of(&p->y, b, d, row->first_token + t),
-             finish(sum, size, p->taps + 1, p->silu));
+             is_padding ? 0 : finish(sum, size, p->taps + 1, p->silu));
   }
 }
 
@@ -230,7 +243,7 @@ static void decode_channels(const void *argument, int64_t item, int worker) {
 }
 
 convstep_status cs_reference_conv1d(const convstep_context *context, const cs_conv1d *p, cs_finish *finish) {
-  const double tokens = (double)p->tokens * (p->token_offsets.data ? 1 : (double)p->rows);
+  const double tokens = (double)cs_count_tokens(p);
   return cs_run_loop(context, (cs_loop){decode_channels, &(finishing_job){p, finish},
                                         cs_ceil_div(p->channels, CHANNELS_PER_TASK),
                                         tokens * CHANNELS_PER_TASK * CS_CYCLES_PER_ACTIVATION, 0, 1});

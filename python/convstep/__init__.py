@@ -1,7 +1,7 @@
 """Streaming causal convolutions for generative models, on CUDA and on the CPU."""
 
 from . import vllm
-from ._conv1d import causal_conv1d_decode_step, causal_conv1d_update
+from ._conv1d import causal_conv1d_decode_step, causal_conv1d_fn, causal_conv1d_update
 from ._conv3d import PackedWeight, causal_conv3d_cache_step, pack_weight
 from ._cross_check import cross_check
 from ._native import version as __version__
@@ -18,6 +18,7 @@ __all__ = [
     "PatchReport",
     "__version__",
     "causal_conv1d_decode_step",
+    "causal_conv1d_fn",
     "causal_conv1d_update",
     "causal_conv3d_cache_step",
     "cross_check",

@@ -95,6 +95,31 @@ def vllm_conv1d_update(
 ) -> None:
     """In place. The history is a slot's first columns, and padding rows are left alone."""
 
+def conv1d(
+    context: Context,
+    stream: int,
+    x: Tensor,
+    state: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    y: Tensor,
+    state_out: Tensor | None,
+    silu: bool,
+    history_first: bool,
+    zero_padding: bool,
+    null_slot: int,
+    slots: Tensor | None,
+    token_offsets: Tensor | None,
+    has_history: Tensor | None,
+    sequence_ids: Tensor | None,
+    accepted_tokens: Tensor | None,
+    read_choice: Tensor | None,
+    write_choice: Tensor | None,
+    ring_positions: Tensor | None,
+    /,
+) -> None:
+    """All of convstep_conv1d_args."""
+
 def norm_silu(
     context: Context,
     stream: int,

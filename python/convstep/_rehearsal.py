@@ -11,7 +11,14 @@ from torch import Tensor
 from ._runtime import forced
 
 T = TypeVar("T")
-_DTYPES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3, torch.int32: 4}
+_DTYPES = {
+    torch.bfloat16: 1,
+    torch.float16: 2,
+    torch.float32: 3,
+    torch.int32: 4,
+    torch.int64: 5,
+    torch.bool: 6,
+}
 _MAX_RANK = 5
 
 

@@ -148,7 +148,7 @@ def test_a_refused_call_changes_nothing(device, update):
         ({"activation": "gelu"}, ValueError, "activation is 'gelu'"),
         ({"conv_state": pool[..., :2]}, ValueError, "conv_state has 2 columns"),
         ({"conv_state_indices": slots[:4]}, ValueError, "conv_state_indices has shape"),
-        ({"conv_state_indices": slots.long()}, TypeError, "conv_state_indices is torch.int64"),
+        ({"conv_state_indices": slots.short()}, TypeError, "conv_state_indices is torch.int16"),
     ]:
         with pytest.raises(kind, match=message):
             update(**{"x": x, "conv_state": pool, "weight": weight} | changes)

@@ -1,76 +1,22 @@
-/* conv1d on a span of channels. The common decode step has one fused loop, which takes a word's two
+/* conv1d decoding on a span of channels. The common decode step has one fused loop, which takes a word's two
  * channels apart by shifts alone. Everything else goes column by column through small arrays. Both end in
  * respond(), so they give the same bits. */
-#include "element.h"
-#include "vector.h"
+#include "column.h"
 
-enum { LAG = CS_MAX_TAPS - 1, BIAS = CS_MAX_TAPS, PAIR = 2 * LANES, PART = 256 };
+enum { LAG = CS_DECODE_TAPS - 1, BIAS = CS_DECODE_TAPS, PAIR = 2 * LANES, PART = 256 };
 
 /* One vector of channels: its taps, of which fewer than four are the last ones, and then its bias. */
 typedef struct {
-  floats at[CS_MAX_TAPS + 1];
+  floats at[CS_DECODE_TAPS + 1];
 } filter;
 
-FORCE_INLINE floats respond(const filter *f, const floats window[CS_MAX_TAPS], int taps, bool activates) {
+FORCE_INLINE floats respond(const filter *f, const floats window[CS_DECODE_TAPS], int taps, bool activates) {
   floats sum = f->at[BIAS];
   UNROLL
-  for (int tap = 0; tap < CS_MAX_TAPS; tap++)
-    if (tap >= CS_MAX_TAPS - taps)
+  for (int tap = 0; tap < CS_DECODE_TAPS; tap++)
+    if (tap >= CS_DECODE_TAPS - taps)
       sum = multiply_add(f->at[tap], window[tap], sum);
   return activates ? silu(sum) : sum;
-}
-
-/* Channels at equal distances. */
-typedef struct {
-  char *data;
-  convstep_dtype dtype;
-  int64_t stride;
-} column;
-
-static column column_of(const cs_channels *t, int64_t outer, int64_t channel, int64_t inner) {
-  const int64_t index = outer * t->outer + channel * t->channel + inner * t->inner;
-  return (column){(char *)t->data + index * cs_element_bytes(t->dtype), t->dtype, t->channel};
-}
-
-/* Lanes past `count` are zeros. */
-FORCE_INLINE floats read_lanes(column from, int first, int count) {
-  if (from.stride == 1 && count >= LANES)
-    return from.dtype == CONVSTEP_F32 ? load_floats((const float *)from.data + first)
-                                      : widen(load_halves((const uint16_t *)from.data + first), from.dtype);
-  uint32_t bits[LANES] = {0};
-  for (int i = 0; i < cs_min(count, LANES); i++) {
-    const int64_t index = (first + i) * from.stride;
-    bits[i] = from.dtype == CONVSTEP_F32 ? cs_float_bits(((const float *)from.data)[index])
-                                         : (uint32_t)((const uint16_t *)from.data)[index] << 16;
-  }
-  return from.dtype == CONVSTEP_F32 ? (floats)load(bits) : widen(load(bits), from.dtype);
-}
-
-static void read_column(floats *to, column from, int count) {
-  for (int first = 0; first < count; first += LANES)
-    *to++ = read_lanes(from, first, count - first);
-}
-
-static void write_column(column to, const floats *from, int count) {
-  int done = 0;
-  if (to.stride == 1 && to.dtype != CONVSTEP_F32)
-    for (; done + LANES <= count; done += LANES)
-      store_halves((uint16_t *)to.data + done, narrow(from[done / LANES], to.dtype));
-  for (; done < count; done++)
-    cs_store(to.data, to.dtype, done * to.stride, from[done / LANES][done % LANES]);
-}
-
-static void move_column(column to, column from, int count) {
-  if (to.dtype != from.dtype) {
-    floats values[PART / LANES];
-    read_column(values, from, count);
-    write_column(to, values, count);
-  } else if (to.stride == 1 && from.stride == 1) {
-    memmove(to.data, from.data, (size_t)count * (size_t)cs_element_bytes(to.dtype));
-  } else {
-    for (int i = 0; i < count; i++)
-      cs_move(to.data, to.dtype, i * to.stride, from.data, to.dtype, i * from.stride);
-  }
 }
 
 /* Lane i of the filter is channel `first` + i * `spacing`. */
@@ -79,15 +25,7 @@ static void read_filter(const cs_conv1d *p, int64_t first, int spacing, int coun
   for (int tap = 0; tap < p->taps + (p->bias.data != NULL); tap++) {
     column from = tap < p->taps ? column_of(&p->weight, 0, first, tap) : column_of(&p->bias, 0, first, 0);
     from.stride *= spacing;
-    f->at[CS_MAX_TAPS - p->taps + tap] = read_lanes(from, 0, count);
-  }
-}
-
-static void pad_row(const cs_conv1d *p, int64_t b, const cs_row *row, int64_t first, int count) {
-  for (int t = 0; p->zero_padding && t < row->tokens; t++) {
-    const column y = column_of(&p->y, b, first, row->first_token + t);
-    for (int i = 0; i < count; i++)
-      cs_store(y.data, y.dtype, i * y.stride, 0);
+    f->at[CS_DECODE_TAPS - p->taps + tap] = read_lanes(from, 0, count);
   }
 }
 
@@ -95,9 +33,9 @@ static void pad_row(const cs_conv1d *p, int64_t b, const cs_row *row, int64_t fi
 
 static void step_part(const cs_conv1d *p, const filter *filters, int64_t b, const cs_row *row, int64_t first,
                       int count) {
-  floats ring[CS_MAX_TAPS][PART / LANES], outputs[PART / LANES];
+  floats ring[CS_DECODE_TAPS][PART / LANES], outputs[PART / LANES];
   int at = row->history;
-  for (int tap = CS_MAX_TAPS - p->taps; tap < LAG; tap++, at = cs_next_column(p, at))
+  for (int tap = CS_DECODE_TAPS - p->taps; tap < LAG; tap++, at = cs_next_column(p, at))
     read_column(ring[tap], column_of(&p->state, row->read_slot, first, at), count);
   for (int i = 0; i < row->kept; i++)
     move_column(column_of(&p->state_out, row->write_slot, first, i),
@@ -110,11 +48,11 @@ static void step_part(const cs_conv1d *p, const filter *filters, int64_t b, cons
     move_column(token, column_of(&p->x, b, first, row->first_token + t), count);
     if (at >= 0)
       move_column(column_of(&p->state_out, row->write_slot, first, at), token, count);
-    read_column(ring[(t + LAG) % CS_MAX_TAPS], token, count);
+    read_column(ring[(t + LAG) % CS_DECODE_TAPS], token, count);
     for (int v = 0; v * LANES < count; v++) {
-      floats window[CS_MAX_TAPS] = {0};
-      for (int tap = CS_MAX_TAPS - p->taps; tap < CS_MAX_TAPS; tap++)
-        window[tap] = ring[(t + tap) % CS_MAX_TAPS][v];
+      floats window[CS_DECODE_TAPS] = {0};
+      for (int tap = CS_DECODE_TAPS - p->taps; tap < CS_DECODE_TAPS; tap++)
+        window[tap] = ring[(t + tap) % CS_DECODE_TAPS][v];
       outputs[v] = respond(&filters[v], window, p->taps, p->silu);
     }
     write_column(column_of(&p->y, b, first, row->first_token + t), outputs, count);
@@ -200,14 +138,14 @@ FORCE_INLINE void decode_row(const cs_conv1d *p, const filter *filters, row_poin
     const words a[] = {v[0] << 16, interleaved ? v[0] : v[1] << 16, (interleaved ? v[1] : v[2]) << 16,
                        token << 16};
     const words b[] = {interleaved ? v[1] : v[0], interleaved ? v[2] << 16 : v[1], v[2], token};
-    floats even[CS_MAX_TAPS], odd[CS_MAX_TAPS];
+    floats even[CS_DECODE_TAPS], odd[CS_DECODE_TAPS];
     UNROLL
-    for (int tap = 0; tap < CS_MAX_TAPS; tap++) {
+    for (int tap = 0; tap < CS_DECODE_TAPS; tap++) {
       even[tap] = widen(a[tap], dtype);
       odd[tap] = widen(b[tap], dtype);
     }
-    const words y = join(narrow(respond(&filters[0], even, CS_MAX_TAPS, activates), dtype),
-                         narrow(respond(&filters[1], odd, CS_MAX_TAPS, activates), dtype));
+    const words y = join(narrow(respond(&filters[0], even, CS_DECODE_TAPS, activates), dtype),
+                         narrow(respond(&filters[1], odd, CS_DECODE_TAPS, activates), dtype));
     words moved[LAG] = {v[1], v[2], token};
     if (interleaved) {
       moved[0] = join(a[1], a[2]);

@@ -117,8 +117,7 @@ void NAMED(cs_narrow)(void *to, const float *from, const void *addend, convstep_
   }
 }
 
-const cs_simd NAMED(cs_simd) = {&NAMED(cs_fma),           NAMED(cs_copy),
-                                NAMED(cs_widen),          NAMED(cs_narrow),
-                                NAMED(cs_to_cells),       NAMED(cs_from_cells),
-                                NAMED(cs_conv1d),         NAMED(cs_norm_silu),
-                                NAMED(cs_measure_groups), NAMED(cs_normalize_groups)};
+const cs_simd NAMED(cs_simd) = {
+    &NAMED(cs_fma),      NAMED(cs_copy),           NAMED(cs_widen),           NAMED(cs_narrow),
+    NAMED(cs_to_cells),  NAMED(cs_from_cells),     NAMED(cs_conv1d),          NAMED(cs_conv1d_prompt),
+    NAMED(cs_norm_silu), NAMED(cs_measure_groups), NAMED(cs_normalize_groups)};

@@ -228,6 +228,8 @@ void NAMED(cs_from_cells)(float *sums, int64_t row_step, const float *products, 
                           int channels);
 void NAMED(cs_conv1d)(const cs_conv1d *p, int64_t first_row, int64_t rows, int64_t first_channel,
                       int channels, bool bypasses_caches);
+void NAMED(cs_conv1d_prompt)(const cs_conv1d *p, int64_t first_row, int64_t rows, int64_t first_channel,
+                             int channels, int part, int parts);
 void NAMED(cs_norm_silu)(const cs_norm *p, cs_coord first, int pixels);
 cs_task NAMED(cs_measure_groups), NAMED(cs_normalize_groups);
 
