@@ -321,7 +321,6 @@ def test_autocast_computes_in_its_own_type(device, model, stored):
 @pytest.mark.parametrize("model", ["Wan", "HunyuanVideo15", "LTXVideo", "CogVideoX"])
 def test_fp64_and_gradients_run_stock_with_one_warning(model):
     stock, vae = twins(model, dtype=torch.float64)
-    assert "once it computes in bf16" in convstep.patch(vae).served["decoder.conv_in"]
     z = latents(dtype=torch.float64)
     with pytest.warns(UserWarning, match="float64") as caught:
         assert torch.equal(decode(vae, z), decode(stock, z))
@@ -333,17 +332,6 @@ def test_fp64_and_gradients_run_stock_with_one_warning(model):
     with torch.enable_grad():
         calls = count(vae.requires_grad_(False), z.half())
     assert calls == count(twins(model)[1], z.half())
-
-
-def test_the_report_goes_by_the_type_that_convolutions_compute_in():
-    def are_conditional(vae):
-        return {"once it computes in bf16" in text for text in convstep.patch(vae).served.values()}
-
-    mixed, cast = build("HunyuanVideo"), build(dtype=torch.float64)
-    mixed.decoder.conv_norm_out.float()
-    cast.enable_layerwise_casting(torch.float16, torch.float64)
-    assert are_conditional(mixed) == {False}
-    assert are_conditional(cast) == are_conditional(build(dtype=torch.float64)) == {True}
 
 
 @pytest.mark.parametrize(("run", "coder"), [(encode, "encoder"), (decode, "decoder")])

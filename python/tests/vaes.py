@@ -102,6 +102,7 @@ def counting():
             calls["3x3x3"] += 1
             calls["residual"] += residual is not None
             calls["padding"] += x.shape[3:] == y.shape[3:]
+            calls["narrowed"] += x.dtype != y.dtype
             calls["channels-last"] += y.stride(1) == 1
         conv3d(*arguments)
 

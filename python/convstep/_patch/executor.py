@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from .._conv3d import causal_conv3d_cache_step
-from .._norm import group_norm_silu, norm_silu
-from . import guard, operands, resampling, steps
+from .._norm import group_norm_silu, norm_silu, norm_silu_as
+from . import guard, narrowing, operands, resampling, steps
 from .descriptions import Block, Coder, Conv, Decoder, Norm, Padded, PixelNorm, Stage
 from .hooks import with_weights
 
@@ -73,7 +73,7 @@ def _laid_out_step(
         )
     batch, channels, frames, height, width = x.shape
     size = (batch, filter.weight.shape[0], frames, height, width)
-    y = torch.empty(size, dtype=x.dtype, device=x.device, memory_format=layout)
+    y = torch.empty(size, dtype=filter.weight.dtype, device=x.device, memory_format=layout)
     cache_out = x.new_empty(batch, channels, 2, height, width) if return_cache else None
     if conv.is_centred:
         steps.centred(y, x, filter, residual)
@@ -97,7 +97,7 @@ def convolve(
         x, weight, bias = operands.autocast(x, *_weights(module, phases))
         filter = steps.Filter(weight, bias, conv.history, (conv.padding, conv.padding), module._convstep.math)
         # Under autocast a residual may have another type, and stock's sum then has the wider of the two.
-        fuses_sum = residual is None or residual.dtype == x.dtype
+        fuses_sum = residual is None or residual.dtype == weight.dtype
         history = None if cache is None else cache.to(x)
         y, cache_out = _laid_out_step(conv, x, history, filter, residual if fuses_sum else None, return_cache)
         return y if residual is None or fuses_sum else y + residual, cache_out
@@ -210,6 +210,8 @@ def _activate(stage: Stage, x: Any, modulate: Modulate | None = None) -> Any:
     """All of a stage but its convolution. Callers drop `x` between the two, which lowers the peak memory."""
     if (norm := stage.fused_norm) is None:
         x = stage.activation(stage.norm(x))
+    elif narrowing.may_narrow(stage, x):
+        x = norm_silu_as(torch.float16, _arranged(x), _gain(norm.module.gamma.flatten(), x))
     else:
         x = with_weights(
             norm.entered,

@@ -108,6 +108,8 @@ class Seal(NamedTuple):
     channels_last: bool
     hides_caches: bool
     """Whether it spans a whole encode or decode, so that only stock code gets what a coder returns."""
+    narrows: dict[nn.Module, bool]
+    """What `narrowing.may_narrow` has found, by convolution."""
 
 
 UNDESCRIBED = object()
@@ -139,15 +141,19 @@ def seal_over(owner: nn.Module, children: Iterable[nn.Module]) -> Seal | None:
     modules = descendants(children)
     if _own_obstacle(owner) or _obstacle_among(modules):
         return None
-    return Seal(dict.fromkeys([owner, *modules], UNDESCRIBED), channels_last=False, hides_caches=True)
+    return Seal(
+        dict.fromkeys([owner, *modules], UNDESCRIBED), channels_last=False, hides_caches=True, narrows={}
+    )
 
 
 def coder_seal(coder: nn.Module) -> Seal:
     """For a coder that the guard has passed. Within an encode or a decode, it continues that seal."""
     seal = current_seal()
     if seal is not None and coder in seal.descriptions:
-        return Seal(seal.descriptions, channels_last=True, hides_caches=seal.hides_caches)
-    return Seal(dict.fromkeys(descendants([coder]), UNDESCRIBED), channels_last=True, hides_caches=False)
+        return seal._replace(channels_last=True)
+    return Seal(
+        dict.fromkeys(descendants([coder]), UNDESCRIBED), channels_last=True, hides_caches=False, narrows={}
+    )
 
 
 @contextmanager

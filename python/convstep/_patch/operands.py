@@ -8,9 +8,10 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
-SERVED_TYPES = (torch.bfloat16, torch.float16)
-FLOAT_TYPES = (*SERVED_TYPES, torch.float32)
-"""Those that autocast converts, and that the norm's gain and the conv1d step may have."""
+from .tracing import runs_while_tracing
+
+FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+"""Those that convstep takes, and that autocast converts."""
 NEEDS_GRADIENTS = "it needs gradients; use torch.no_grad()"
 
 # Other subclasses, such as quantised or sharded weights, have their own idea of a convolution.
@@ -49,6 +50,13 @@ def input_refusal(x: Tensor) -> str | None:
     return None
 
 
+@runs_while_tracing
+def allows_tf32() -> bool:
+    """Whether PyTorch's own convolutions would round. Once this setting is made, `allow_tf32` raises."""
+    cudnn: Any = torch.backends.cudnn
+    return bool(cudnn.enabled and cudnn.conv.fp32_precision == "tf32")
+
+
 def type_refusal(x: Tensor, weight_type: torch.dtype | None) -> str | None:
     """Why convstep cannot compute with these types. An operation without a filter has no `weight_type`."""
     dtype = x.dtype
@@ -58,8 +66,10 @@ def type_refusal(x: Tensor, weight_type: torch.dtype | None) -> str | None:
             dtype = cast
         elif weight_type != dtype:
             return f"its input is {dtype} and its weight {weight_type}"
-    if dtype not in SERVED_TYPES:
-        return f"it computes in {dtype}; load the model with torch_dtype=torch.bfloat16"
+    if dtype not in FLOAT_TYPES:
+        return f"it computes in {dtype}, not in bfloat16, float16 or float32"
+    if dtype == torch.float32 and x.is_cuda and not allows_tf32():
+        return "TF32 is off for cuDNN's convolutions, and convstep has no true fp32 on CUDA"
     return None
 
 

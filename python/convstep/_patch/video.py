@@ -11,9 +11,8 @@ from typing import Any
 from torch import nn
 
 from . import comfy_ops, fused, guard, hooks, plain, subclass, trial, wan_copies
-from .descriptions import Family, Rule, compute_type
+from .descriptions import Family, Rule
 from .families import FAMILIES, wan_comfyui
-from .operands import SERVED_TYPES
 from .report import PatchReport
 
 _RuleFinder = Callable[[nn.Module], Rule | None]
@@ -35,14 +34,6 @@ def _rule_for(family: Family, module: nn.Module) -> Rule | None:
     return family.rules.get(kind.__name__) if is_known else None
 
 
-def _condition(module: nn.Module, inherited: str) -> str:
-    """What the report adds to a module's line. A module with no convolution inherits its parent's."""
-    for each in module.modules():
-        if isinstance(each, (nn.Conv2d, nn.Conv3d)) and (dtype := compute_type(each, "weight")):
-            return "" if dtype in SERVED_TYPES else ", once it computes in bf16 or fp16"
-    return inherited
-
-
 @dataclass
 class _Walk:
     """One patch on its way through a model."""
@@ -54,14 +45,12 @@ class _Walk:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     seen: set[nn.Module] = field(default_factory=set)
 
-    def visit(
-        self, name: str, module: nn.Module, find_rule: _RuleFinder | None = None, condition: str = ""
-    ) -> None:
+    def visit(self, name: str, module: nn.Module, find_rule: _RuleFinder | None = None) -> None:
         """`find_rule` is set within a family's roots. Children come first, as they describe their parent."""
         if module in self.seen:
             return
         self.seen.add(module)
-        kind, condition = _library_class(module), _condition(module, condition)
+        kind = _library_class(module)
         for each in FAMILIES:
             if kind.__module__ == each.source and kind.__name__ in each.roots:
                 passes = self._passes_trial(name, each.autoencoder, partial(trial.failure, each))
@@ -70,12 +59,12 @@ class _Walk:
             passes = self._passes_trial(name, coder, partial(wan_copies.failure, coder))
             find_rule = wan_copies.rule_finder(module) if passes else None
         for child_name, child in module.named_children():
-            self.visit(f"{name}.{child_name}".lstrip("."), child, find_rule, condition)
+            self.visit(f"{name}.{child_name}".lstrip("."), child, find_rule)
         if any((kind.__module__, kind.__name__) == (each.source, each.autoencoder) for each in FAMILIES):
             methods = fused.AUTOENCODER_METHODS
             self._install(module, {each: methods[each] for each in methods if hasattr(kind, each)})
         else:
-            self._serve(name, module, find_rule and find_rule(module), condition)
+            self._serve(name, module, find_rule and find_rule(module))
 
     def _passes_trial(self, name: str, subject: object, run_trial: Callable[..., str | None]) -> bool:
         if subject not in self.failures:
@@ -96,7 +85,7 @@ class _Walk:
         if methods:
             subclass.install(module, subclass.Patch(methods, rule, self.math, self.id))
 
-    def _serve(self, name: str, module: nn.Module, rule: Rule | None, condition: str) -> None:
+    def _serve(self, name: str, module: nn.Module, rule: Rule | None) -> None:
         methods: dict[str, Callable[..., Any]] = {}
         served = left = None
         if isinstance(module, nn.Conv3d) and (left := plain.why_left(module)) is None:
@@ -112,7 +101,7 @@ class _Walk:
             left = f"not {rule.what}"
         self._install(module, methods, rule if "forward" in methods else None)
         if served is not None:
-            self.report.served[name] = served + condition
+            self.report.served[name] = served
         elif left is not None:
             self.report.left[name] = left
 

@@ -16,9 +16,9 @@ from torch.utils._pytree import tree_leaves
 from . import comfy_ops, guard, trial
 from .descriptions import Rule
 from .families import wan_comfyui, wan_original
-from .operands import SERVED_TYPES
 from .subclass import stock_class
 
+_TOLERANCE = 1e-2  # PyTorch may have been told to multiply fp32 matrices in bf16
 _passed: set[type[Any]] = set()
 
 
@@ -89,11 +89,11 @@ def _change_in_writing(module: nn.Module, rule: Rule, known: set[str]) -> str | 
     return None
 
 
-def _results(coder: Any, lengths: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def _results(coder: Any, lengths: tuple[int, ...]) -> Tensor:
     """Of an image without caches, and then of a stream of three chunks."""
     side = 8 if type(coder).__name__ == "Encoder3d" else 2
     shape = (1, coder.conv1.in_channels, sum(lengths), side, side)
-    clip = torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.bfloat16).to(dtype)
+    clip = torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
     caches, options = [None] * len(list(coder.modules())), trial.argument_names(coder.forward)
     results = [coder(clip[:, :, :1])]
     for index, chunk in enumerate(clip.split(lengths, dim=2)):
@@ -115,13 +115,11 @@ def _disagreement(kind: type[Any], patch: Callable[[nn.Module], None]) -> str | 
     for module in guard.descendants([coder])[1:]:
         if (rule := find_rule(module)) is not None and (change := _change_in_writing(module, rule, known)):
             return change
-    dtype, tolerance = (torch.float32, 1e-4) if torch.float32 in SERVED_TYPES else (torch.float16, 1e-2)
     trial.fill(coder, torch.float32)
-    want = _results(coder, lengths, torch.float32)
-    trial.fill(coder, dtype)
+    want = _results(coder, lengths)
     patch(coder)
-    error = float((_results(coder, lengths, dtype) - want).norm() / want.norm())
-    return None if error < tolerance else f"a trial differs from stock by {error:.1%}"
+    error = float((_results(coder, lengths) - want).norm() / want.norm())
+    return None if error < _TOLERANCE else f"a trial differs from stock by {error:.1%}"
 
 
 def failure(kind: type[Any], patch: Callable[[nn.Module], None]) -> str | None:
