@@ -34,9 +34,7 @@ def renamed(error: Exception, **names: str) -> Exception:
 
 
 def new_output(x: Tensor) -> Tensor:
-    return (
-        torch.empty_like(x, dtype=torch.float32) if forced.get() and is_unrounded() else torch.empty_like(x)
-    )
+    return torch.empty_like(x, dtype=torch.float32) if is_unrounded() else torch.empty_like(x)
 
 
 def _decode(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -204,9 +202,8 @@ def run_conv1d(
     if run is _run_op:
         expect_writable(y=y, state_out=state_out)
     shared = state is state_out
-    states = None if shared else state, state_out, shared
-    options = silu, history_first, zero_padding, null_slot
-    run(None if x is y else x, y, weight, bias, *states, *options, indices, names)
+    tensors = None if x is y else x, y, weight, bias, None if shared else state, state_out
+    run(*tensors, shared, silu, history_first, zero_padding, null_slot, indices, names)
 
 
 def causal_conv1d_fn(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _native, vllm
-from ._conv1d import causal_conv1d_decode_step, causal_conv1d_update
+from ._conv1d import causal_conv1d_decode_step, causal_conv1d_fn, causal_conv1d_update
 from ._conv3d import MATH, PackedWeight, causal_conv3d_cache_step
 from ._norm import group_norm_silu, norm_silu
 from ._runtime import CPU, CUDA, SLACK, TF32_SLACK, VALUES, Forced, choose, forced, open_context
@@ -19,12 +19,13 @@ CONV3D, CONV1D, NORM_SILU, GROUP_NORM_SILU = range(4)
 OPERATIONS: dict[Callable[..., Any], int] = {
     causal_conv3d_cache_step: CONV3D,
     causal_conv1d_decode_step: CONV1D,
+    causal_conv1d_fn: CONV1D,
     causal_conv1d_update: CONV1D,
     vllm.causal_conv1d_update: CONV1D,
     norm_silu: NORM_SILU,
     group_norm_silu: GROUP_NORM_SILU,
 }
-RETURN_A_CARRY = (causal_conv3d_cache_step, causal_conv1d_decode_step)
+RETURN_A_CARRY = (causal_conv3d_cache_step, causal_conv1d_decode_step, causal_conv1d_fn)
 HOST = torch.device("cpu")
 
 
@@ -86,18 +87,25 @@ class _Call:
         """A pool is judged where it lies, whatever was returned."""
         if self.op in RETURN_A_CARRY and isinstance(result, (tuple, list)) and len(result) == 2:
             return Outputs(*result)
-        return Outputs(result, copies.get("conv_state"))
+        return Outputs(result, copies.get("conv_state", copies.get("conv_states")))
 
     def misdeed(self, result: Any, copies: dict[str, Tensor]) -> str | None:
         """What a candidate did to its arguments that the operation does not, or the other way round."""
-        written = {"conv_state"}
+        written = {"conv_state", "conv_states", "final_states_out"}
         if self.op is vllm.causal_conv1d_update:
             written |= {"out"} if "out" in copies and copies["out"] is not copies["x"] else {"x", "out"}
         for name, copy in copies.items():
-            if name not in written and not _holds(copy, self.tensors[name]):
+            if not any(copy is copies.get(each) for each in written) and not _holds(copy, self.tensors[name]):
                 return f"it wrote to its input {name}"
         if "out" in copies and not _holds(result, copies["out"]):
             return "out does not hold the y that it returned"
+        final = self.outputs(result, copies)[1]
+        if (
+            "final_states_out" in copies
+            and final is not None
+            and not _holds(final, copies["final_states_out"])
+        ):
+            return "final_states_out does not hold the states that it returned"
         return None
 
 
