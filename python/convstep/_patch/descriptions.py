@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from .hooks import hooks_of
 from .operands import FLOAT_TYPES, is_ordinary
 from .subclass import patch_of
+from .tracing import runs_while_tracing
 
 _GAIN_TYPES = (*FLOAT_TYPES, torch.float64)  # a model may be patched in fp64, and cast afterwards
 _BORDER = (1, 1, 1, 1, 0, 0)  # what an nn.Conv3d reads in place of `padding`, unless it pads with zeros
@@ -191,6 +192,12 @@ def conv(
     return Conv(module, dtype, history, padding, ())
 
 
+@runs_while_tracing
+def _forward_name(kind: type[nn.Module]) -> str:
+    """Such as "Conv3d.forward", which the patch's override is called too."""
+    return kind.forward.__qualname__
+
+
 def within(outer: nn.Module, inner: Conv) -> Conv:
     """The convolution as the caller of `outer` sees it."""
     module, dtype, history, padding, entered, is_centred = inner
@@ -209,7 +216,7 @@ def inner_conv(
 
     It adds the `padding` itself if it `pads_frames`. `forward` is the method that it must have.
     """
-    if type(module).forward.__qualname__ != forward or patch_of(module) is None:
+    if _forward_name(type(module)) != forward or patch_of(module) is None:
         return None
     own_padding, own_mode = ((0, 1, 1), padding) if pads_frames else ((0, 0, 0), "zeros")
     if padding == "circular" or (
@@ -250,7 +257,7 @@ def pixel_norm(module: Any) -> PixelNorm | None:
 
 
 def group_norm(module: Any) -> GroupNorm | None:
-    if type(module).forward.__qualname__ != "GroupNorm.forward":
+    if _forward_name(type(module)) != "GroupNorm.forward":
         return None
     for name in ("weight", "bias"):
         is_absent = name in module._parameters and getattr(module, name) is None
