@@ -1,6 +1,6 @@
 """Streaming causal convolutions for generative models, on CUDA and on the CPU."""
 
-from . import vllm
+from . import sglang, vllm
 from ._conv1d import causal_conv1d_decode_step, causal_conv1d_fn, causal_conv1d_update
 from ._conv3d import PackedWeight, causal_conv3d_cache_step, pack_weight
 from ._cross_check import cross_check
@@ -26,6 +26,7 @@ __all__ = [
     "norm_silu",
     "pack_weight",
     "patch",
+    "sglang",
     "unpatch",
     "vllm",
 ]

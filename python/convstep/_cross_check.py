@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _native, vllm
+from . import _native, sglang, vllm
 from ._conv1d import causal_conv1d_decode_step, causal_conv1d_fn, causal_conv1d_update
 from ._conv3d import MATH, PackedWeight, causal_conv3d_cache_step
 from ._norm import group_norm_silu, norm_silu
@@ -21,7 +21,10 @@ OPERATIONS: dict[Callable[..., Any], int] = {
     causal_conv1d_decode_step: CONV1D,
     causal_conv1d_fn: CONV1D,
     causal_conv1d_update: CONV1D,
+    vllm.causal_conv1d_fn: CONV1D,
     vllm.causal_conv1d_update: CONV1D,
+    sglang.causal_conv1d_fn: CONV1D,
+    sglang.causal_conv1d_update: CONV1D,
     norm_silu: NORM_SILU,
     group_norm_silu: GROUP_NORM_SILU,
 }

@@ -1,6 +1,5 @@
-"""The conv1d update in vLLM's convention."""
+"""The conv1d of prompts and of decode steps, in vLLM's conventions."""
 
-import operator
 from typing import Any
 
 import torch
@@ -8,8 +7,9 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from . import _native
-from ._conv1d import ACTIVATIONS, KEEPS_LAYOUT, renamed
+from ._conv1d import KEEPS_LAYOUT, renamed
 from ._no_backward import with_backward_refused, writable
+from ._packed import ENGINE_ACTIVATIONS, count_prompts, null_slot, packed_prompts, trimmed
 from ._rehearsal import rehearsal
 from ._runtime import (
     choose,
@@ -22,9 +22,7 @@ from ._runtime import (
     needs_gradient,
 )
 
-__all__ = ["causal_conv1d_update"]
-
-_ACTIVATIONS = ACTIVATIONS | {True: True, False: False}
+__all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
 
 
 def _update(
@@ -88,21 +86,6 @@ _op.register_fake(
 )
 
 
-def _null_slot(null_block_id: Any) -> int:
-    if null_block_id is None:
-        return -1
-    if not hasattr(null_block_id, "__index__"):
-        raise TypeError(f"null_block_id is {null_block_id!r}, expected an int or None")
-    return max(-1, min(operator.index(null_block_id), 2**31))  # no int32 names a slot past those
-
-
-def _trimmed(indices: Any, count: int) -> Any:
-    """vLLM keeps its indices in buffers for the largest batch. The library refuses whatever else is amiss."""
-    if isinstance(indices, Tensor) and indices.ndim > 0 and indices.shape[0] > count:
-        return indices[:count]
-    return indices
-
-
 def _count_rows(x: Tensor, slots: Any, offsets: Any) -> int | None:
     if offsets is None:
         return x.shape[0] if x.ndim else None
@@ -126,13 +109,14 @@ def causal_conv1d_update(
     launch_dependent_kernels: bool = False,
     *,
     out: Tensor | None = None,
+    enable_pdl: bool = False,
 ) -> Tensor:
     """Updates a pool of states in place, as vLLM's function of this name does, and returns `y`.
 
     `y` is `out` if that is given, else `x` itself if the pool has its type, and else a new tensor. Rows that
-    are null, empty or out of range are left alone. `max_query_len`, `validate_data` and
-    `launch_dependent_kernels` change nothing: convstep needs no bound, always validates, and always lets
-    the next kernel start early where that is safe.
+    are null, empty or out of range are left alone. `max_query_len`, `validate_data`,
+    `launch_dependent_kernels` and `enable_pdl` change nothing: convstep needs no bound, always validates, and
+    always uses programmatic dependent launch where that is safe.
 
     B is the length of `conv_state_indices` if there is a `query_start_loc`, and else that of `x`. Index
     tensors may be longer. If an argument needs a gradient, the result is a copy of `y`, and a backward pass
@@ -141,13 +125,13 @@ def causal_conv1d_update(
     Args:
         x: (B, D) or (B, D, T); (tokens, D) with `query_start_loc`.
         conv_state: (slots, D, L) with any strides. The history is its first W - 1 columns.
-        weight: (D, W), with W from 2 to 4.
-        conv_state_indices: (B) int32, each row's slot; (B, n) for prefix caching.
-        num_accepted_tokens: (B) int32, for speculative decoding.
-        query_start_loc: (B + 1) int32; row b owns the tokens from entry b to entry b + 1.
+        weight: (D, W), with W from 2 to 8.
+        conv_state_indices: (B), each row's slot; (B, n) for prefix caching.
+        num_accepted_tokens: (B), for speculative decoding.
+        query_start_loc: (B + 1); row b owns the tokens from entry b to entry b + 1.
         null_block_id: the slot that marks a padding row, or None.
-        block_idx_last_scheduled_token: (B) int32, the column of `conv_state_indices` whose slot is written.
-        initial_state_idx: (B) int32, the column whose slot is read.
+        block_idx_last_scheduled_token: (B), the column of `conv_state_indices` whose slot is written.
+        initial_state_idx: (B), the column whose slot is read.
     """
     slots, offsets = conv_state_indices, query_start_loc
     accepted, read, write = num_accepted_tokens, initial_state_idx, block_idx_last_scheduled_token
@@ -176,11 +160,11 @@ def causal_conv1d_update(
         _op if is_traced(x, conv_state, weight, bias, out, slots, offsets, accepted, read, write) else _update
     )
     expect_tensor("conv_state", conv_state, 3, "(slots, D, L)")
-    silu = choose("activation", activation, _ACTIVATIONS)
+    silu = choose("activation", activation, ENGINE_ACTIVATIONS)
     rows = _count_rows(x, slots, offsets)
     if rows is not None:
-        slots, offsets = _trimmed(slots, rows), _trimmed(offsets, rows + 1)
-        accepted, read, write = _trimmed(accepted, rows), _trimmed(read, rows), _trimmed(write, rows)
+        slots, offsets = trimmed(slots, rows), trimmed(offsets, rows + 1)
+        accepted, read, write = trimmed(accepted, rows), trimmed(read, rows), trimmed(write, rows)
     if is_unrounded():
         y = (x if out is None else out).to(torch.float32, copy=True)
     elif out is not None:
@@ -205,6 +189,46 @@ def causal_conv1d_update(
         offsets,
         read,
         write,
-        _null_slot(null_block_id),
+        null_slot("null_block_id", null_block_id),
     )
     return y
+
+
+def causal_conv1d_fn(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    conv_states: Tensor,
+    query_start_loc: Tensor,
+    cache_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    activation: bool | str | None = "silu",
+    pad_slot_id: int | None = -1,
+    null_block_id: int | None = 0,
+    metadata: object = None,
+    validate_data: bool = False,
+) -> Tensor:
+    """Convolves packed prompts, as vLLM's function of this name does, and returns a new `y` like `x`.
+
+    Each row's last W - 1 tokens go to the first columns of its slot. Padding rows get zeros, and tokens that
+    belong to no row are unspecified. `metadata` only schedules vLLM's kernel, and convstep always validates.
+    A backward pass through `y` raises.
+
+    Args:
+        x: (D, tokens) with any strides.
+        weight: (D, W), with W from 2 to 8.
+        conv_states: (slots, D, L) with any strides.
+        query_start_loc: (B + 1); row b owns the tokens from entry b to entry b + 1.
+        cache_indices: (B) or longer, each row's slot. Of (B, n), the first column.
+        has_initial_state: (B) or longer, whether a row continues from its slot. Without it, none does.
+        pad_slot_id, null_block_id: each a slot that marks a padding row, or None.
+    """
+    count_prompts(x, query_start_loc)
+    expect_tensor("conv_states", conv_states, 3, "(slots, D, L)")
+    slots, pad = cache_indices, null_slot("pad_slot_id", pad_slot_id)
+    if pad >= 0 and isinstance(slots, Tensor):  # the library knows one such slot, beside the negative ones
+        slots = slots.masked_fill(slots == pad, -1)
+    null = null_slot("null_block_id", null_block_id)
+    return packed_prompts(
+        x, weight, bias, conv_states, query_start_loc, slots, has_initial_state, activation, null
+    )
