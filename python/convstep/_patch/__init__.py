@@ -30,7 +30,7 @@ def _root(model: object) -> tuple[str, nn.Module]:
 
 
 def patch(model: object, *, math: str = "exact") -> PatchReport:
-    """Serves a model's 3 x 3 x 3 convolutions, or its decode steps' conv1d, with convstep.
+    """Serves a model's 3 x 3 x 3 convolutions, or its causal conv1d, with convstep.
 
     Args:
         model: any `torch.nn.Module`; a pipeline, whose VAE is then patched; or Wan's wrapper of its VAE.
@@ -41,7 +41,7 @@ def patch(model: object, *, math: str = "exact") -> PatchReport:
     name, root = _root(model)
     report = PatchReport(type(model).__name__)
     if not video.has_convolutions(root) and not language_models.has_mixers(root):
-        known = ", ".join([*language_models.FAMILIES.values(), *(each.autoencoder for each in FAMILIES)])
+        known = ", ".join([language_models.SUPPORTED, *(each.autoencoder for each in FAMILIES)])
         raise ValueError(
             f"{type(model).__name__} has nothing that convstep can patch. It supports {known}, "
             "and any other model with a 3x3x3 nn.Conv3d of stride 1"
