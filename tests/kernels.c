@@ -96,8 +96,10 @@ void check_everywhere(trial t, bool exact, const char *label) {
     const double error = expect_right(&got, &want, label, k->name).error;
     cr_expect(error <= gate, "%s on %s: error %.2e", label, k->name, error);
     cr_expect(!exact || is_rounded_once(&got, &want), "%s on %s: not exact on integers", label, k->name);
-    if (k->is_variant && first.values) {
-      cr_expect(fast || same_bits(&got, &first), "%s on %s: the tile changes bits", label, k->name);
+    const bool shares_bits =
+        k->is_variant || (t.operation == CONVSTEP_CONV1D && k->backend == CONVSTEP_BACKEND_CUDA);
+    if (shares_bits && first.values) {
+      cr_expect(fast || same_bits(&got, &first), "%s on %s: the choice changes bits", label, k->name);
       sample_free(&got);
     } else {
       sample_free(&first);

@@ -32,8 +32,9 @@ bool sample_on(const kernel *k, const trial *t, const sample *windows, sample *g
 /* Fails the test, and says where, unless the verdict is good. */
 cs_verdict expect_right(const sample *got, const sample *want, const char *label, const char *kernel_name);
 
-/* All of y on every kernel against the reference; a kernel's variants must give its very bits.
- * With `exact` data, each value must be the reference's, rounded once. Frees `t`. */
+/* All of y on every kernel against the reference; a kernel's variants must give its very bits, and so
+ * must CUDA's conv1d kernels each other's. With `exact` data, each value must be the reference's, rounded
+ * once. Frees `t`. */
 void check_everywhere(trial t, bool exact, const char *label);
 
 /* Zeros of either sign count as equal. */

@@ -201,6 +201,7 @@ Test(arguments, no_tensor_goes_unchecked) {
   on_each_backend(conv1d_trial(&(conv1d_case){4, 16, 2, .choices = true, .ring = true}), spoil_each_tensor);
   on_each_backend(conv1d_trial(&(conv1d_case){4, 16, 2, .ragged = true, .speculative = true}),
                   spoil_each_tensor);
+  on_each_backend(conv1d_trial(&(conv1d_case){4, 16, 2, .sequence_ids = true}), spoil_each_tensor);
   on_each_backend(norm_trial(&(norm_case){1, 8, 1, 2, 3, .parameters = GAMMA_AND_BETA}), spoil_each_tensor);
   on_each_backend(norm_trial(&modulated), spoil_each_tensor);
 }
@@ -246,7 +247,7 @@ Test(arguments, overlap_is_refused_exactly_where_elements_are_shared) {
     bool shared = false;
     for (int owner = 1; owner <= 2; owner++) {
       convstep_tensor *view = owner == 1 ? &a.x : &a.y;
-      const int size = cs_element_bytes(view->dtype);
+      const int size = cs_dtype_bytes(view->dtype);
       view->data = buffer + BYTES / 2 + draw(&random, 0, 20) * size;
       for (int64_t i = 2, span = 0; i >= 0; span += llabs(view->strides[i]) * (view->shape[i] - 1), i--)
         view->strides[i] = (span + draw(&random, 1, 9)) * (draw(&random, 0, 3) ? 1 : -1);

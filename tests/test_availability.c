@@ -14,10 +14,10 @@ typedef struct {
 } named;
 
 static named known[] = {
-    {CONVSTEP_BACKEND_CUDA, "cuda"}, {CONVSTEP_BACKEND_CUDA, "staged"},    {CONVSTEP_BACKEND_CUDA, "hopper"},
-    {CONVSTEP_BACKEND_CUDA, "mma"},  {CONVSTEP_BACKEND_CUDA, "stream"},    {CONVSTEP_BACKEND_CPU, "cpu"},
-    {CONVSTEP_BACKEND_CPU, "amx"},   {CONVSTEP_BACKEND_CPU, "avx512bf16"}, {CONVSTEP_BACKEND_CPU, "avx512"},
-    {CONVSTEP_BACKEND_CPU, "avx2"},  {CONVSTEP_BACKEND_CPU, "baseline"}};
+    {CONVSTEP_BACKEND_CUDA, "cuda"},  {CONVSTEP_BACKEND_CUDA, "staged"}, {CONVSTEP_BACKEND_CUDA, "hopper"},
+    {CONVSTEP_BACKEND_CUDA, "mma"},   {CONVSTEP_BACKEND_CUDA, "prompt"}, {CONVSTEP_BACKEND_CUDA, "stream"},
+    {CONVSTEP_BACKEND_CPU, "cpu"},    {CONVSTEP_BACKEND_CPU, "amx"},     {CONVSTEP_BACKEND_CPU, "avx512bf16"},
+    {CONVSTEP_BACKEND_CPU, "avx512"}, {CONVSTEP_BACKEND_CPU, "avx2"},    {CONVSTEP_BACKEND_CPU, "baseline"}};
 
 static bool is_available(const named *n) {
   const bool is_backend = strcmp(n->name, "cuda") == 0 || strcmp(n->name, "cpu") == 0;

@@ -41,6 +41,23 @@ static const struct {
     CASE(37, 96, SERVING, .speculative = true, .ragged = true, .tokens = 4, .extra_columns = 2,
          .state = FRAMES_FIRST),
     CASE(37, 96, SERVING, .choices = true, .history_first = true, .extra_columns = 2),
+    CASE(37, 96, SERVING, .int64 = true),
+    CASE(37, 96, SERVING, .taps = 7, .extra_columns = 1),
+    /* Prompts in several parts, contiguous along channels and along time, with unaligned rows of the latter.
+     */
+    CASE(2, 520, 150, .x = CHANNELS_LAST),
+    CASE(1, 40, 1100, .x = CHANNELS_LAST, .in_place = true),
+    CASE(2, 9, 2501),
+    CASE(1, 9, 2501, .in_place = true, .state_dtype = CONVSTEP_F32),
+    CASE(2, 24, 300, .x = CHANNELS_LAST, .sequence_ids = true),
+    CASE(2, 5, 300, .sequence_ids = true, .taps = 8, .int64 = true),
+    /* Packed, with rows that are empty or shorter than the filter. */
+    CASE(40, 16, 90, .ragged = true, .slots = true, .some_history = true, .history_first = true),
+    CASE(40, 5, 300, .ragged = true, .slots = true, .some_history = true, .x = REVERSED,
+         .no_state_out = true),
+    CASE(40, 5, 300, .ragged = true, .slots = true, .no_state = true, .x = TRANSPOSED),
+    CASE(40, 16, 3, SERVING, .ragged = true, .some_history = true, .taps = 8),
+    CASE(1100, 8, 3, .ragged = true, .no_state = true),
 };
 
 Test(conv1d, cases) {
@@ -58,8 +75,29 @@ Test(conv1d, small_integers_are_exact) {
   }
 }
 
+/* Turns a step into one of what the kernels for prompts add. */
+static void make_prompt(conv1d_case *c, uint64_t *random) {
+  const uint64_t bits = mix(++*random);
+  const bool resumes = c->ring || c->speculative;
+  c->rows = draw(random, 1, 4);
+  c->channels = draw(random, 1, 6) * (bits & 3 ? 4 : 1);
+  c->tokens = (int)draw(random, 1, bits >> 2 & 1 ? 20 : 300);
+  c->taps = bits >> 3 & 1 ? 4 : (int)draw(random, 2, 8);
+  c->extra_columns += c->speculative && bits >> 4 & 1 ? c->tokens : 0;
+  c->x = bits >> 5 & 1 ? c->x : c->ragged ? TRANSPOSED : (layout)draw(random, CROPPED, SHIFTED);
+  c->in_place = bits >> 6 & 1;
+  c->int64 = bits >> 7 & 1;
+  c->no_state = !resumes && (bits >> 8 & 3) == 0;
+  c->some_history = !resumes && (bits >> 8 & 3) == 1;
+  c->no_state_out = !c->no_state && (bits >> 10 & 3) == 0;
+  if (!resumes && (bits >> 12 & 3) == 0) {
+    c->sequence_ids = true;
+    c->ragged = c->slots = c->choices = c->some_history = false;
+  }
+}
+
 Test(conv1d, random_shapes_strides_and_options) {
-  for (uint64_t seed = 1; seed <= 600; seed++) {
+  for (uint64_t seed = 1; seed <= 1000; seed++) {
     uint64_t random = seed << 32;
     const uint64_t bits = mix(seed);
     conv1d_case c = {.rows = draw(&random, 1, 20),
@@ -84,9 +122,22 @@ Test(conv1d, random_shapes_strides_and_options) {
     c.x = bits >> 16 & 1 ? CHANNELS_LAST : (layout)draw(&random, DENSE, PAGED);
     c.state = (layout)draw(&random, DENSE, bits >> 17 & 1 ? CHANNELS_LAST : PAGED);
     c.weight = bits >> 18 & 1 ? DENSE : (layout)draw(&random, DENSE, PAGED);
+    if (seed > 500)
+      make_prompt(&c, &random);
     char label[32];
     (void)snprintf(label, sizeof label, "seed %d", (int)seed);
     check_everywhere(conv1d_trial(&c), false, label);
+  }
+}
+
+Test(conv1d, packed_rows_may_come_in_any_order) {
+  static const int32_t offsets[] = {200, 400, -1, 0, 150, 150, 200};
+  for (int in_place = 0; in_place < 2; in_place++) {
+    trial t =
+        conv1d_trial(&(conv1d_case){CS_COUNT(offsets) - 1, 8, 300, .ragged = true, .in_place = in_place});
+    cr_assert_geq(t.args.conv1d.x.shape[0], 400);
+    memcpy(t.args.conv1d.token_offsets.data, offsets, sizeof offsets);
+    check_everywhere(t, false, "out of order");
   }
 }
 
@@ -148,7 +199,7 @@ Test(conv1d, neither_products_nor_fp32_weights_are_rounded) {
 
 /* Dense rows in one call, against a planar pool that takes one row and one token at a time. */
 Test(conv1d, a_row_does_not_depend_on_batch_layout_or_grouping) {
-  enum { ROWS = 9, TOKENS = 5 };
+  enum { ROWS = 3, TOKENS = 75 };
   trial together = conv1d_trial(&(conv1d_case){ROWS, 136, TOKENS, .in_place = true});
   sample windows = expect(&together), whole;
   EACH_KERNEL(k, CONVSTEP_CONV1D) {

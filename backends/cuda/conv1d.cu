@@ -1,63 +1,14 @@
-// The conv1d step. A thread takes `Width` adjacent channels of one row, and makes one pass over them.
+// conv1d for decoding. A thread takes `Width` adjacent channels of one row, and makes one pass over them.
 //
-// One kernel serves every convention. `Common` specialises it for the step that serving spends its time in
-// (cs_is_common_decode), and `L` says how the state lies: see State.
-#include <type_traits>
-
-#include "conv1d.h"
-#include "element.cuh"
+// One kernel serves every convention. `Form` specialises it for the steps that serving spends its time in
+// (see cs_conv1d_form), and `L` says how the state lies: see State.
+#include "conv1d.cuh"
 #include "launch.cuh"
 
 namespace convstep {
 namespace {
 
-constexpr int kMaxThreads = CS_CONV1D_THREADS, kLag = CS_DECODE_TAPS - 1;
-
-// Adjacent elements, which stay packed in registers and move in the widest accesses that their size allows.
-template <class Bits, int Count, int Bytes = sizeof(Bits) * Count>
-struct alignas(Bytes % 16 ? Bytes & -Bytes : 16) Run {
-  static constexpr int kPerWord = Count > 1 ? 4 / sizeof(Bits) : 1;
-  std::conditional_t<kPerWord == 2, uint32_t, Bits> words[Count / kPerWord];
-
-  CS_DEVICE Bits operator[](int i) const {
-    return static_cast<Bits>(words[i / kPerWord] >> i % kPerWord * 16);
-  }
-
-  // Of element(0), element(1) and so on.
-  template <class F> static CS_DEVICE Run of(F element) {
-    Run run;
-    CS_UNROLL
-    for (int i = 0; i < Count; i += kPerWord)
-      run.words[i / kPerWord] = kPerWord == 2 ? __byte_perm(element(i), element(i + 1), 0x5410) : element(i);
-    return run;
-  }
-};
-
-template <class Bits>
-CS_DEVICE Bits *address_of(const cs_channels &t, int64_t outer, int channel, int inner) {
-  return static_cast<Bits *>(t.data) + outer * t.outer + channel * t.channel + inner * t.inner;
-}
-
-// Unless the host has found every run Aligned, each is tested here: in a column slice only some rows are.
-template <int Count, bool Aligned, class Bits>
-CS_DEVICE Run<Bits, Count> load_run(const Bits *from, int64_t stride) {
-  using Wide = Run<Bits, Count>;
-  if (!Aligned && (stride != 1 || !cs_is_aligned(from, alignof(Wide))))
-    return Wide::of([&](int i) { return from[i * stride]; });
-  return *reinterpret_cast<const Wide *>(from);
-}
-
-template <bool Aligned, class Bits, int Count>
-CS_DEVICE void store_run(Bits *to, int64_t stride, const Run<Bits, Count> &run) {
-  using Wide = Run<Bits, Count>;
-  if (Aligned || (stride == 1 && cs_is_aligned(to, alignof(Wide)))) {
-    *reinterpret_cast<Wide *>(to) = run;
-  } else {
-    CS_UNROLL
-    for (int i = 0; i < Count; i++)
-      to[i * stride] = run[i];
-  }
-}
+constexpr int kMaxThreads = CS_CONV1D_THREADS, kLag = CS_DECODE_TAPS - 1, kMostPrefetched = 8;
 
 // A thread's channels of one slot.
 template <class Bits, int Width, int L> class State;
@@ -138,16 +89,16 @@ private:
 template <int Width> struct Filter {
   float taps[Width][CS_DECODE_TAPS], bias[Width];
 
-  template <bool Common> CS_DEVICE void load(const cs_conv1d &p, int first, int period) {
+  template <bool Usual> CS_DEVICE void load(const cs_conv1d &p, int first, int period) {
     with_type(p.weight.dtype, [&](auto type) {
       using Type = decltype(type);
       using Bits = typename Type::Bits;
       const Bits *weights = address_of<Bits>(p.weight, 0, first, 0);
-      if (!period && (Common || (p.taps == CS_DECODE_TAPS && p.weight.channel == CS_DECODE_TAPS &&
-                                 p.weight.inner == 1 && cs_is_aligned(weights, 16)))) {
+      if (!period && (Usual || (p.taps == CS_DECODE_TAPS && p.weight.channel == CS_DECODE_TAPS &&
+                                p.weight.inner == 1 && cs_is_aligned(weights, 16)))) {
         const auto run = load_run<Width * CS_DECODE_TAPS, true>(weights, 1);
         each_tap([&](int c, int tap) { return Type::widen(run[c * CS_DECODE_TAPS + tap]); });
-      } else if (Common) {
+      } else if (Usual) {
         each_tap([&](int c, int tap) {
           return Type::widen(load_run<CS_DECODE_TAPS, true>(
               address_of<Bits>(p.weight, 0, wrap(first, c, period), 0), 1)[tap]);
@@ -169,7 +120,7 @@ template <int Width> struct Filter {
         const auto wrapped = [&](int c) { return *address_of<Bits>(p.bias, 0, wrap(first, c, period), 0); };
         const auto run = period
                              ? Run<Bits, Width>::of(wrapped)
-                             : load_run<Width, Common>(address_of<Bits>(p.bias, 0, first, 0), p.bias.channel);
+                             : load_run<Width, Usual>(address_of<Bits>(p.bias, 0, first, 0), p.bias.channel);
         CS_UNROLL
         for (int c = 0; c < Width; c++)
           bias[c] = Type::widen(run[c]);
@@ -189,13 +140,13 @@ template <int Width> struct Filter {
 };
 
 // A token in the state's type. Between equal types these are the input's own bits.
-template <class Stored, int Width, bool Common>
+template <class Stored, int Width, bool Usual>
 CS_DEVICE Run<typename Stored::Bits, Width> load_token(const cs_channels &x, int64_t row, int channel,
                                                        int token) {
   return with_type(x.dtype, [&](auto type) {
     using Type = decltype(type);
     const auto run =
-        load_run<Width, Common>(address_of<typename Type::Bits>(x, row, channel, token), x.channel);
+        load_run<Width, Usual>(address_of<typename Type::Bits>(x, row, channel, token), x.channel);
     if constexpr (std::is_same_v<Type, Stored>)
       return run;
     else
@@ -203,32 +154,36 @@ CS_DEVICE Run<typename Stored::Bits, Width> load_token(const cs_channels &x, int
   });
 }
 
-template <bool Common, int Width>
+template <bool Usual, int Width>
 CS_DEVICE void store_output(const cs_channels &y, int64_t row, int channel, int token,
                             const float (&values)[Width]) {
   with_type(y.dtype, [&](auto type) {
     using Type = decltype(type);
     const auto run = Run<typename Type::Bits, Width>::of([&](int i) { return Type::round(values[i]); });
-    store_run<Common>(address_of<typename Type::Bits>(y, row, channel, token), y.channel, run);
+    store_run<Usual>(address_of<typename Type::Bits>(y, row, channel, token), y.channel, run);
   });
 }
 
 // Restates what the host has checked, so that the compiler folds away what cannot happen.
-template <class Data, int Width, int L, bool Common> CS_DEVICE void assume(cs_conv1d &p) {
+template <class Data, int Width, int L, cs_conv1d_form Form> CS_DEVICE void assume(cs_conv1d &p) {
   p.ring_positions.dtype = CONVSTEP_I32;
   if constexpr (Width > 1) {
-    p.x.dtype = p.y.dtype = Data::kDtype;
+    if constexpr (!std::is_void_v<Data>)
+      p.x.dtype = p.y.dtype = Data::kDtype;
     p.x.channel = p.y.channel = 1;
     p.state.channel = p.state_out.channel = L ? L : 1;
     p.columns = L ? L : p.columns;
   }
-  if constexpr (Common) {
-    p.taps = CS_DECODE_TAPS;
+  if constexpr (Form == CS_COMMON_STEP) {
     p.tokens = 1;
     p.columns = kLag;
     p.history_first = true;
-    p.read_choice = p.write_choice = p.token_offsets = p.ring_positions = p.accepted_tokens = {};
-    p.slots.dtype = CONVSTEP_I32;
+    p.token_offsets = p.accepted_tokens = {};
+  }
+  if constexpr (Form != CS_ANY_STEP) {
+    p.taps = CS_DECODE_TAPS;
+    p.read_choice = p.write_choice = p.ring_positions = {};
+    p.slots.dtype = p.token_offsets.dtype = p.accepted_tokens.dtype = CONVSTEP_I32;
     p.choice_count = 1;
     p.weight.dtype = p.bias.dtype = Data::kDtype;
     p.weight.channel = CS_DECODE_TAPS;
@@ -236,37 +191,40 @@ template <class Data, int Width, int L, bool Common> CS_DEVICE void assume(cs_co
   }
 }
 
+CS_DEVICE void prefetch_element(const cs_channels &t, int64_t outer, int channel, int inner) {
+  if (t.dtype == CONVSTEP_F32)
+    prefetch_to_l2(address_of<uint32_t>(t, outer, channel, inner));
+  else
+    prefetch_to_l2(address_of<uint16_t>(t, outer, channel, inner));
+}
+
 // Runs while the kernel before this one finishes, so it only prefetches to L2. The slot index that it reads
 // may be stale: it serves as a hint, is checked against the pool's size, and is read again after the wait.
 template <int L> CS_DEVICE void prefetch(const cs_conv1d &p, int64_t row, int channel) {
-  const auto touch = [](const cs_channels &t, int64_t outer, int channel, int inner) {
-    if (t.dtype == CONVSTEP_F32)
-      prefetch_to_l2(address_of<uint32_t>(t, outer, channel, inner));
-    else
-      prefetch_to_l2(address_of<uint16_t>(t, outer, channel, inner));
-  };
-  touch(p.weight, 0, channel, 0);
+  prefetch_element(p.weight, 0, channel, 0);
   if (p.bias.data)
-    touch(p.bias, 0, channel, 0);
-  touch(p.x, row, channel, 0);
+    prefetch_element(p.bias, 0, channel, 0);
+  prefetch_element(p.x, row, channel, 0);
   const int64_t low_word = row * p.slots.stride * (p.slots.dtype == CONVSTEP_I64 ? 2 : 1);
   const int64_t slot = p.slots.data ? __ldcv(static_cast<const int32_t *>(p.slots.data) + low_word) : row;
   for (int column = 0; column < (L ? 1 : p.taps - 1) && slot >= 0 && slot < p.slot_count; column++)
-    touch(p.state, slot, channel, column);
+    prefetch_element(p.state, slot, channel, column);
 }
 
 // Bandwidth comes from many threads with loads in flight, so the launch bounds cap the registers as far as
 // the size of the state allows.
-template <class Data, class Stored, int Width, int L, bool Common>
+template <class Data, class Stored, int Width, int L, cs_conv1d_form Form>
 __global__ __launch_bounds__(kMaxThreads,
-                             Width == 8 && !Common                    ? 5
+                             Width == 8 && Form == CS_ANY_STEP        ? 5
+                             : Form == CS_USUAL_STEP && L <= kLag     ? 9
                              : sizeof(typename Stored::Bits) * L <= 8 ? 8
                              : sizeof(typename Stored::Bits) * L <= 16
                                  ? 6
                                  : 4) void conv1d(const __grid_constant__ cs_conv1d_params params) {
   using Column = Run<typename Stored::Bits, Width>;
+  constexpr bool Usual = Form != CS_ANY_STEP;
   cs_conv1d p = params.conv;
-  assume<Data, Width, L, Common>(p);
+  assume<Data, Width, L, Form>(p);
   p.state.dtype = Stored::kDtype;
   const unsigned spans = (static_cast<unsigned>(p.channels / Width - 1) >> params.row_shift) + 1;
   const unsigned rows_here = blockDim.x >> params.row_shift,
@@ -283,26 +241,30 @@ __global__ __launch_bounds__(kMaxThreads,
   // Loads that do not depend on the row's indices start first, so that the latencies overlap.
   Column token = {};
   if (!p.token_offsets.data)
-    token = load_token<Stored, Width, Common>(p.x, index, channel, 0);
+    token = load_token<Stored, Width, Usual>(p.x, index, channel, 0);
   Filter<Width> filter;
-  if constexpr (Common)
-    filter.template load<Common>(p, channel, Width == 8 ? params.period : 0);
+  if constexpr (Usual)
+    filter.template load<Usual>(p, channel, Width == 8 ? params.period : 0);
   const cs_row row = cs_resolve_row(&p, index);
   if (row.padding) {
     const float zeros[Width] = {};
 
 #pragma unroll 1
     for (int t = 0; p.zero_padding && t < row.tokens; t++)
-      store_output<Common>(p.y, index, channel, row.first_token + t, zeros);
+      store_output<Usual>(p.y, index, channel, row.first_token + t, zeros);
     return;
   }
 
+  // The loop below loads only one token ahead, which would leave each to wait for memory in turn.
+#pragma unroll 1
+  for (int t = 1; t < min(row.tokens, kMostPrefetched); t++)
+    prefetch_element(p.x, index, channel, row.first_token + t);
   State<typename Stored::Bits, Width, L> state(p, row, channel);
   const auto load_the_rest = [&] {
     if (p.token_offsets.data)
-      token = load_token<Stored, Width, Common>(p.x, index, channel, row.first_token);
-    if constexpr (!Common)
-      filter.template load<Common>(p, channel, 0);
+      token = load_token<Stored, Width, Usual>(p.x, index, channel, row.first_token);
+    if constexpr (!Usual)
+      filter.template load<Usual>(p, channel, 0);
   };
   if constexpr (L > 0)
     load_the_rest();
@@ -333,7 +295,7 @@ __global__ __launch_bounds__(kMaxThreads,
 #pragma unroll 1
   for (int t = 0; t < row.tokens; t++) {
     const Column next = t + 1 < row.tokens
-                            ? load_token<Stored, Width, Common>(p.x, index, channel, row.first_token + t + 1)
+                            ? load_token<Stored, Width, Usual>(p.x, index, channel, row.first_token + t + 1)
                             : token;
     float outputs[Width];
     CS_UNROLL
@@ -345,7 +307,7 @@ __global__ __launch_bounds__(kMaxThreads,
           sum = fmaf(filter.taps[c][tap], Stored::widen((tap < kLag ? window[tap] : token)[c]), sum);
       outputs[c] = p.silu ? silu(sum) : sum;
     }
-    store_output<Common>(p.y, index, channel, row.first_token + t, outputs);
+    store_output<Usual>(p.y, index, channel, row.first_token + t, outputs);
     if (column >= 0)
       state.set(column, token);
     column = cs_next_column(&p, column);
@@ -358,29 +320,36 @@ __global__ __launch_bounds__(kMaxThreads,
 using Kernel = void (*)(cs_conv1d_params);
 
 template <class Type, int Width> Kernel common_kernel(int interleave) {
-  return interleave ? conv1d<Type, Type, Width, kLag, true> : conv1d<Type, Type, Width, 0, true>;
+  return interleave ? conv1d<Type, Type, Width, kLag, CS_COMMON_STEP>
+                    : conv1d<Type, Type, Width, 0, CS_COMMON_STEP>;
 }
 
-template <class Data, class Stored, int L = CS_MAX_INTERLEAVED_COLUMNS> Kernel wide_kernel(int interleave) {
-  if constexpr (L > 1)
-    return interleave == L ? conv1d<Data, Stored, 4, L, false> : wide_kernel<Data, Stored, L - 1>(interleave);
+// Long fp32 states are rare, so one kernel takes them with tokens of any type.
+template <class Data, class Stored, cs_conv1d_form Form = CS_ANY_STEP, int L = CS_MAX_INTERLEAVED_COLUMNS>
+Kernel wide_kernel(int interleave) {
+  using Known = std::conditional_t<(sizeof(typename Stored::Bits) * L > 16), void, Data>;
+  if constexpr (L >= (Form == CS_USUAL_STEP ? kLag : 2))
+    return interleave == L ? conv1d<Known, Stored, 4, L, Form>
+                           : wide_kernel<Data, Stored, Form, L - 1>(interleave);
   else
-    return conv1d<Data, Stored, 4, 0, false>;
+    return conv1d<Data, Stored, 4, 0, Form>;
 }
 
 template <class Stored> Kernel kernel_for(const cs_conv1d_params &p) {
   if (p.width == 1)
-    return conv1d<void, Stored, 1, 0, false>;
+    return conv1d<void, Stored, 1, 0, CS_ANY_STEP>;
   if constexpr (Stored::kDtype == CONVSTEP_F32) {
     if (p.conv.x.dtype != CONVSTEP_F32)
       return p.conv.x.dtype == CONVSTEP_BF16 ? wide_kernel<Bf16, F32>(p.interleave)
                                              : wide_kernel<F16, F32>(p.interleave);
-  } else if (p.common) {
+  } else if (p.form == CS_USUAL_STEP) {
+    return wide_kernel<Stored, Stored, CS_USUAL_STEP>(p.interleave);
+  } else if (p.form == CS_COMMON_STEP) {
     return (p.width == 2   ? common_kernel<Stored, 2>
             : p.width == 4 ? common_kernel<Stored, 4>
                            : common_kernel<Stored, 8>)(p.interleave);
   } else if (p.width == 8) {
-    return conv1d<Stored, Stored, 8, kLag, false>;
+    return conv1d<Stored, Stored, 8, kLag, CS_ANY_STEP>;
   }
   return wide_kernel<Stored, Stored>(p.interleave);
 }

@@ -1,4 +1,4 @@
-/* The CUDA conv1d kernel's parameters: the contract between its host and its device code. */
+/* The CUDA conv1d kernels' parameters: the contract between their host and their device code. */
 #ifndef CS_CUDA_CONV1D_H
 #define CS_CUDA_CONV1D_H
 
@@ -10,11 +10,18 @@ extern "C" {
 
 enum { CS_MAX_INTERLEAVED_COLUMNS = 8, CS_CONV1D_THREADS = 128 };
 
+/* Each form takes more for granted than the one before it. */
+typedef enum cs_conv1d_form {
+  CS_ANY_STEP,
+  CS_USUAL_STEP, /* four taps, one 16-bit type, all aligned, int32 indices, and neither ring nor choices */
+  CS_COMMON_STEP /* cs_is_common_decode, too */
+} cs_conv1d_form;
+
 typedef struct cs_conv1d_params {
   cs_conv1d conv;
-  int width;       /* adjacent channels that a thread takes: 1, 2, 4 or 8 */
-  int interleave;  /* L if a thread's state is one aligned run of width * L elements; 0: column by column */
-  bool common;     /* cs_is_common_decode, with everything aligned and the weights in the data's type */
+  int width;      /* adjacent channels that a thread takes: 1, 2, 4 or 8 */
+  int interleave; /* L if a thread's state is one aligned run of width * L elements; 0: column by column */
+  cs_conv1d_form form;
   bool prefetches; /* to L2, while the kernel before this one finishes */
   int period;      /* if not 0, a row is really several, of this many channels each: see fold_rows() */
   int row_shift;   /* a block's threads cover 2^row_shift * width channels, of one row or several */
@@ -22,6 +29,46 @@ typedef struct cs_conv1d_params {
 } cs_conv1d_params;
 
 cudaError_t cs_launch_conv1d(const cs_conv1d_params *params, cs_queue queue);
+
+/* Whether a run of `count` elements is aligned at every outer index and, if `inner_counts`, every inner one.
+ */
+static inline bool cs_is_run_aligned(const cs_channels *t, int count, bool inner_counts) {
+  const int64_t bytes = cs_element_bytes(t->dtype), run = count * bytes, alignment = cs_min(run & -run, 16);
+  return cs_is_aligned(t->data, (size_t)alignment) && t->outer * bytes % alignment == 0 &&
+         (!inner_counts || t->inner * bytes % alignment == 0);
+}
+
+static inline bool cs_runs_along_channels(const cs_channels *t, int width) {
+  return t->channel == 1 && cs_is_run_aligned(t, width, true);
+}
+
+/* Whether the kernel above can take the step at all. */
+static inline bool cs_can_stream(const cs_conv1d *p) {
+  return cs_is_decode(p) && p->ring_positions.dtype != CONVSTEP_I64;
+}
+
+/* ---- Prompts ---- */
+
+enum {
+  CS_PROMPT_MOST_THREADS = 512,
+  CS_PROMPT_BATCH = 8, /* tokens that a thread loads at once; no fewer than a filter's history */
+  CS_WHOLE_ROWS = 30   /* the part_shift that leaves every row in one part */
+};
+
+/* Rows are cut into parts of 2^part_shift tokens, and channels into `slabs`. A block takes one of each. */
+typedef struct cs_prompt_params {
+  cs_conv1d conv;
+  bool along_time; /* a thread's vectors hold tokens of one channel, and not channels of one token */
+  bool usual;      /* 16 bits and at most four taps, for which the kernels have a leaner form */
+  bool searches;   /* the rows are packed, so a block must look for its own: see each_part() */
+  int width;       /* adjacent channels that a thread takes: 1, 2 or 4 */
+  int lane_shift;  /* 2^lane_shift threads lie side by side, in the vectors' direction */
+  int part_shift;
+  unsigned parts_per_row, slabs, blocks;
+  int threads;
+} cs_prompt_params;
+
+cudaError_t cs_launch_conv1d_prompt(const cs_prompt_params *params, cs_queue queue);
 
 #ifdef __cplusplus
 }

@@ -1,24 +1,12 @@
-/* The CUDA conv1d kernel's row: how wide its accesses can be, and its grid. */
+/* The row of the CUDA conv1d kernel for decoding: how wide its accesses can be, and its grid. */
 #include <limits.h>
 
 #include "conv1d.h"
 
 enum { WIDEST = 8, WIDE = 4, LAG = CS_DECODE_TAPS - 1 };
 
-/* Whether a run of `count` elements is aligned at every outer index and, if `inner_counts`, every inner one.
- */
-static bool is_aligned(const cs_channels *t, int count, bool inner_counts) {
-  const int64_t bytes = cs_element_bytes(t->dtype), run = count * bytes, alignment = cs_min(run & -run, 16);
-  return cs_is_aligned(t->data, (size_t)alignment) && t->outer * bytes % alignment == 0 &&
-         (!inner_counts || t->inner * bytes % alignment == 0);
-}
-
-static bool runs_along_channels(const cs_channels *t, int width) {
-  return t->channel == 1 && is_aligned(t, width, true);
-}
-
 static bool is_interleaved(const cs_channels *t, int width, int columns) {
-  return t->channel == columns && t->inner == 1 && is_aligned(t, width * columns, false);
+  return t->channel == columns && t->inner == 1 && cs_is_run_aligned(t, width * columns, false);
 }
 
 /* 0 if the state lies as (slots, L, D), L if as (slots, D, L), and -1 if `width` channels make no aligned
@@ -26,7 +14,7 @@ static bool is_interleaved(const cs_channels *t, int width, int columns) {
 static int interleave_for(const cs_conv1d *p, int width) {
   if (p->channels % width)
     return -1;
-  if (runs_along_channels(&p->state, width) && runs_along_channels(&p->state_out, width))
+  if (cs_runs_along_channels(&p->state, width) && cs_runs_along_channels(&p->state_out, width))
     return 0;
   /* The run is written back whole, which must not touch a column that the step leaves alone. */
   const bool rewrites_all =
@@ -39,12 +27,20 @@ static int interleave_for(const cs_conv1d *p, int width) {
              : -1;
 }
 
+static bool is_usual(const cs_conv1d *p, int width) {
+  const convstep_dtype dtype = p->x.dtype;
+  const bool int32 = p->slots.dtype != CONVSTEP_I64 && p->token_offsets.dtype != CONVSTEP_I64 &&
+                     p->accepted_tokens.dtype != CONVSTEP_I64;
+  return p->taps == CS_DECODE_TAPS && dtype != CONVSTEP_F32 && p->state.dtype == dtype && int32 &&
+         !p->ring_positions.data && !p->read_choice.data && !p->write_choice.data &&
+         interleave_for(p, width) >= 0 && cs_runs_along_channels(&p->x, width) &&
+         cs_runs_along_channels(&p->y, width) && p->weight.dtype == dtype &&
+         is_interleaved(&p->weight, width, CS_DECODE_TAPS) &&
+         (!p->bias.data || (p->bias.dtype == dtype && cs_runs_along_channels(&p->bias, width)));
+}
+
 static bool is_common(const cs_conv1d *p, int width) {
-  const int interleave = interleave_for(p, width);
-  return cs_is_common_decode(p) && p->slots.dtype != CONVSTEP_I64 && (interleave == 0 || interleave == LAG) &&
-         runs_along_channels(&p->x, width) && runs_along_channels(&p->y, width) &&
-         p->weight.dtype == p->x.dtype && is_interleaved(&p->weight, width, CS_DECODE_TAPS) &&
-         (!p->bias.data || (p->bias.dtype == p->x.dtype && runs_along_channels(&p->bias, width)));
+  return cs_is_common_decode(p) && is_usual(p, width) && interleave_for(p, width) <= LAG;
 }
 
 /* A small step is all latency, and is quickest on many threads with few channels each. A large one is all
@@ -59,14 +55,15 @@ static cs_conv1d_params choose(const cs_device *device, const cs_conv1d *p) {
                  : !large || p->slots.data ? WIDE
                                            : WIDEST;
        k.width > 1; k.width /= 2)
-    if ((k.common = is_common(p, k.width)))
+    if (is_common(p, k.width))
       break;
-  if (!k.common)
+  k.form = k.width > 1 ? CS_COMMON_STEP : is_usual(p, WIDE) ? CS_USUAL_STEP : CS_ANY_STEP;
+  if (k.form != CS_COMMON_STEP)
     k.width = !cs_rounds_tokens(p) && p->x.channel == 1 && p->y.channel == 1 && interleave_for(p, WIDE) >= 0
                   ? WIDE
                   : 1;
   /* Three interleaved 16-bit columns of four channels would move in 8-byte pieces. */
-  if (!k.common && k.width == WIDE && large && p->state.dtype != CONVSTEP_F32 &&
+  if (k.form == CS_ANY_STEP && k.width == WIDE && large && p->state.dtype != CONVSTEP_F32 &&
       interleave_for(p, WIDEST) == LAG)
     k.width = WIDEST;
   k.interleave = k.width == 1 ? 0 : interleave_for(p, k.width);
@@ -88,7 +85,7 @@ static bool fold_rows(const cs_conv1d *p, cs_conv1d_params *folded) {
       p->state.outer != LAG * channels || p->state_out.outer != LAG * channels)
     return false;
   *folded = (cs_conv1d_params){
-      *p, WIDEST, LAG, .common = true, .period = (int)channels, .threads = CS_CONV1D_THREADS};
+      *p, WIDEST, LAG, CS_COMMON_STEP, .period = (int)channels, .threads = CS_CONV1D_THREADS};
   cs_conv1d *f = &folded->conv;
   f->rows /= WIDEST;
   f->channels *= WIDEST;
@@ -115,7 +112,7 @@ typedef struct {
 static const char *plan(const convstep_context *context, const cs_kernel *kernel, const cs_problem *problem,
                         cs_plan *plan) {
   cs_conv1d rest = problem->conv1d;
-  if (!cs_is_decode(&rest) || rest.ring_positions.dtype == CONVSTEP_I64)
+  if (!cs_can_stream(&rest))
     return "it takes at most 4 taps, a state in and out for every row, and no int64 ring positions";
   if (rest.rows * cs_ceil_div(rest.channels, CS_CONV1D_THREADS) > INT_MAX)
     return "the step needs more than 2^31 blocks";
@@ -132,11 +129,12 @@ static const char *plan(const convstep_context *context, const cs_kernel *kernel
 }
 
 static void print(const cs_plan *plan, FILE *to) {
+  static const char *const forms[] = {"general", "usual", "common"};
   conv1d_plan own;
   CS_LOAD_PLAN(plan, own);
   for (const cs_conv1d_params *k = own.launches; k < own.launches + own.count; k++)
     (void)fprintf(to, "%s%s step%s, %d channels a thread, state %s", k > own.launches ? "; then " : "",
-                  k->common ? "common" : "general", k->period ? " on folded rows" : "", k->width,
+                  forms[k->form], k->period ? " on folded rows" : "", k->width,
                   k->interleave ? "in one run" : "column by column");
 }
 

@@ -180,13 +180,9 @@ static convstep_status check_pointer(const convstep_context *context, const char
   return CONVSTEP_OK;
 }
 
-static const cs_kernel *const kernels[] = {&cs_cuda_conv3d_staged,
-                                           &cs_cuda_conv3d_hopper,
-                                           &cs_cuda_conv3d_mma,
-                                           &cs_cuda_conv1d,
-                                           &cs_cuda_norm_silu,
-                                           &cs_cuda_group_norm_silu,
-                                           NULL};
+static const cs_kernel *const kernels[] = {
+    &cs_cuda_conv3d_staged, &cs_cuda_conv3d_hopper, &cs_cuda_conv3d_mma,      &cs_cuda_conv1d_prompt,
+    &cs_cuda_conv1d,        &cs_cuda_norm_silu,     &cs_cuda_group_norm_silu, NULL};
 
 const cs_backend cs_cuda_backend = {.id = CONVSTEP_BACKEND_CUDA,
                                     .name = "cuda",

@@ -107,6 +107,46 @@ static int64_t add_token_offsets(const conv1d_case *c, trial *t, uint64_t *rando
   return tokens;
 }
 
+/* Sequences of a few tokens, or of many. A negative id is padding, and an id may come back at once. */
+static void add_sequence_ids(const conv1d_case *c, trial *t, uint64_t *random) {
+  int32_t *ids = indices(t, &t->args.conv1d.sequence_ids, c->rows, c->tokens);
+  for (int64_t i = 0, id = 0, left = 0; i < c->rows * c->tokens; i++, left--) {
+    if (left == 0) {
+      id = draw(random, -1, 3);
+      left = draw(random, 1, draw(random, 0, 2) ? 3 : c->tokens);
+    }
+    ids[i] = (int32_t)id;
+  }
+}
+
+static void add_history_flags(const conv1d_case *c, trial *t, uint64_t *random) {
+  const convstep_tensor *flags = &t->args.conv1d.has_history;
+  t->args.conv1d.has_history =
+      trial_tensor(t, c->int64 ? CONVSTEP_I64 : CONVSTEP_BOOL, 1, &c->rows, DENSE, false);
+  for (int64_t b = 0; b < c->rows; b++)
+    if (c->int64)
+      *(int64_t *)element_at(flags, b) = draw(random, 0, 1) << 32;
+    else
+      *(bool *)element_at(flags, b) = draw(random, 0, 1);
+}
+
+/* The extremes of int32 become values whose lower halves would pass for good ones. */
+static void widen_indices(trial *t) {
+  convstep_tensor *views[MAX_TENSORS];
+  for (int i = tensors_of(t->operation, &t->args, views) - 1; i >= 0; i--) {
+    const convstep_tensor narrow = *views[i];
+    if (narrow.dtype != CONVSTEP_I32)
+      continue;
+    *views[i] = trial_tensor(t, CONVSTEP_I64, narrow.rank, narrow.shape, DENSE, false);
+    for (int64_t at = 0; at < count_elements(&narrow); at++) {
+      const int64_t value = *(int32_t *)element_at(&narrow, at);
+      *(int64_t *)element_at(views[i], at) = value == INT32_MIN   ? 2 * value + 2
+                                             : value == INT32_MAX ? 2 * value + 4
+                                                                  : value;
+    }
+  }
+}
+
 trial conv1d_trial(const conv1d_case *c) {
   trial t = {.operation = CONVSTEP_CONV1D};
   convstep_conv1d_args *a = &t.args.conv1d;
@@ -141,6 +181,16 @@ trial conv1d_trial(const conv1d_case *c) {
       values[b] = spoil(c, &random, c->ring ? draw(&random, 0, 50) : draw(&random, 1, c->extra_columns + 1),
                         c->ring ? -1 : 0, c->extra_columns + 2);
   }
+  if (c->some_history)
+    add_history_flags(c, &t, &random);
+  if (c->sequence_ids)
+    add_sequence_ids(c, &t, &random);
+  if (c->int64)
+    widen_indices(&t);
+  if (c->no_state || c->sequence_ids)
+    a->state = (convstep_tensor){0};
+  if (c->no_state_out || c->sequence_ids)
+    a->state_out = (convstep_tensor){0};
   return t;
 }
 

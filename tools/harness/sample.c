@@ -20,7 +20,8 @@ static bool can_crop(const trial *t) {
   const convstep_conv1d_args *a = &t->args.conv1d;
   return t->operation == CONVSTEP_CONV3D ||
          (t->operation == CONVSTEP_CONV1D && !a->slots.rank && !a->token_offsets.rank &&
-          !a->ring_positions.rank && !a->accepted_tokens.rank);
+          !a->ring_positions.rank && !a->accepted_tokens.rank && !a->has_history.rank &&
+          !a->sequence_ids.rank);
 }
 
 static cs_window all_of(const convstep_tensor *view) {

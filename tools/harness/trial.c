@@ -68,7 +68,10 @@ static int64_t set_strides(convstep_tensor *view, layout how) {
                                                               : 1;
   int64_t stride = 1, span = 1;
   for (int i = view->rank - 1; i >= 0; i--) {
-    const int dimension = i == 0 || i > last ? i : i == last ? 1 : i + 1;
+    const int dimension = how == TRANSPOSED    ? view->rank - 1 - i
+                          : i == 0 || i > last ? i
+                          : i == last          ? 1
+                                               : i + 1;
     const int64_t size = view->shape[dimension];
     if (i == 0 && (how == PAGED || how == FAR))
       stride = cs_round_up(stride, 8) +
@@ -84,7 +87,7 @@ static int64_t set_strides(convstep_tensor *view, layout how) {
 convstep_tensor trial_tensor(trial *t, convstep_dtype dtype, int rank, const int64_t *shape, layout how,
                              bool written) {
   convstep_tensor view = convstep_dense(NULL, dtype, rank, shape);
-  const int64_t size = cs_element_bytes(dtype), span = set_strides(&view, how) * size;
+  const int64_t size = cs_dtype_bytes(dtype), span = set_strides(&view, how) * size;
   const int64_t start = MARGIN + (how == CROPPED || how == SHIFTED ? size : 0);
   const block b = t->blocks[t->block_count++] = map_block((size_t)cs_round_up(start + span, 16), written);
 #pragma omp parallel for if (b.bytes > 1 << 24)
@@ -104,7 +107,7 @@ int tensors_of(convstep_operation operation, step_args *args, convstep_tensor *v
       [CONVSTEP_CONV3D] = {&v->x, &v->cache, &v->weight, &v->bias, &v->residual, &v->y, &v->cache_out},
       [CONVSTEP_CONV1D] = {&d->x, &d->state, &d->weight, &d->bias, &d->y, &d->state_out, &d->slots,
                            &d->read_choice, &d->write_choice, &d->token_offsets, &d->ring_positions,
-                           &d->accepted_tokens},
+                           &d->accepted_tokens, &d->has_history, &d->sequence_ids},
       [CONVSTEP_NORM_SILU] = {&args->norm.x, &args->norm.gamma, &args->norm.y, &args->norm.beta},
       [CONVSTEP_GROUP_NORM_SILU] = {&g->x, &g->gamma, &g->beta, &g->scale, &g->shift, &g->y}};
   int count = 0;
@@ -121,7 +124,7 @@ convstep_tensor *output_of(convstep_operation operation, step_args *args) {
 convstep_tensor *carry_of(convstep_operation operation, step_args *args) {
   if (operation == CONVSTEP_CONV3D)
     return args->conv3d.cache_out.rank ? &args->conv3d.cache_out : NULL;
-  return operation == CONVSTEP_CONV1D ? &args->conv1d.state_out : NULL;
+  return operation == CONVSTEP_CONV1D && args->conv1d.state_out.rank ? &args->conv1d.state_out : NULL;
 }
 
 void set_workspace(convstep_operation operation, step_args *args, void *workspace, size_t bytes) {
@@ -167,7 +170,7 @@ void *element_at(const convstep_tensor *view, int64_t index) {
   int64_t offset = 0;
   for (int i = view->rank - 1; i >= 0; index /= view->shape[i--])
     offset += index % view->shape[i] * view->strides[i];
-  return (char *)view->data + offset * cs_element_bytes(view->dtype);
+  return (char *)view->data + offset * cs_dtype_bytes(view->dtype);
 }
 
 /* ---- Data ---- */

@@ -17,6 +17,7 @@ typedef enum layout {
   REVERSED,      /* dense, with every stride negative */
   PAGED,         /* dense within each index of dimension 0, with a gap after it */
   FAR,           /* the same, with more than 2^32 elements from the first such index to the last */
+  TRANSPOSED,    /* dense, with the dimensions in reverse order: packed tokens as (D, tokens) */
   LAYOUT_COUNT
 } layout;
 
@@ -53,6 +54,9 @@ typedef struct conv1d_case {
   bool bad_indices;                               /* some of which make their rows padding */
   layout x, state, weight;
   data_kind data;
+  bool no_state, no_state_out;
+  bool some_history, sequence_ids; /* whether there are these; the second leaves out both states */
+  bool int64;                      /* the indices' type; has_history is otherwise bool */
 } conv1d_case;
 
 typedef enum norm_parameters { GAMMA_ALONE, NO_PARAMETERS, GAMMA_AND_BETA, FOR_EACH_SAMPLE } norm_parameters;
@@ -83,7 +87,7 @@ typedef struct block {
   bool written; /* by the step */
 } block;
 
-enum { OPERATION_COUNT = CONVSTEP_GROUP_NORM_SILU + 1, MAX_TENSORS = 12, POISON = 0xff };
+enum { OPERATION_COUNT = CONVSTEP_GROUP_NORM_SILU + 1, MAX_TENSORS = 20, POISON = 0xff };
 
 typedef struct trial {
   convstep_operation operation;
