@@ -98,6 +98,16 @@ def test_a_prompt_and_its_decode_step_give_the_bits_of_the_longer_prompt(device,
     assert torch.equal(y[0], whole[:, 36])
 
 
+@both_engines
+def test_tokens_are_rounded_to_the_pool_also_where_no_row_continues(device, prompts):
+    x, *others = batch(device)[:6]
+    x = x.float() + torch.rand(x.shape, device=device) / 512
+    want = expected(x.bfloat16(), *others, padding=[0] if prompts is vllm_prompts else [])
+    y = prompts(x, *others)
+    assert y.dtype == torch.float32
+    check(y, others[2], want)
+
+
 def test_sglang_splits_its_output_into_planes(device):
     call = batch(device)
     y, pool = expected(*call)
