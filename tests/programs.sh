@@ -50,6 +50,9 @@ expect 0 "['ok']" verdicts bench 1,8,8,1,8,8 '(16, 64)' 3X40 --backend CPU
 expect 0 sample "$convstep" check 1,64,64,2,96,96 --layout Channels-Last --padding replicate --residual
 expect 0 "['all']" column outputs check 1,32,32,2,112,112 --full
 expect 0 "['conv1d', 'conv3d']" column operation check --dtype fp32 --taps 3
+expect 0 "['conv1d']" column operation check 5,24 --taps 7 --tokens 90 --indices ragged --indices has-history --indices int64 --contiguous time
+expect 0 "['conv1d']" column operation check 2,24 --tokens 90 --indices sequence-ids --contiguous channels
+expect 2 'slots needs state or state_out' "$convstep" check 2,24 --states none --indices slots
 expect 0 "['norm_silu']" column operation bench norm_silu 1,8,2,4,4 2,8 --activation none --backend cpu
 expect 0 "['group_norm_silu']" column operation bench group_norm_silu 1,8,2,4,4 --backend cpu
 expect 0 "['ok']" verdicts check norm_silu group_norm_silu 2,24,2,4,6 --dtype fp32 --parameters per-sample \

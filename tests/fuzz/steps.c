@@ -7,10 +7,10 @@
 #include "internal.h"
 #include "staging.h"
 
-enum { SHARE = 1 << 13, MOST_ELEMENTS = 1 << 12, MOST_CONTEXTS = 32 };
+enum { SHARE = 1 << 13, MOST_ELEMENTS = 1 << 12, MOST_CONTEXTS = 32, MOST_TENSORS = 14 };
 
 /* Each tensor starts in a share of its own. ASan guards all that lies outside the tensors. */
-static _Alignas(64) int32_t arena[MAX_TENSORS * SHARE / 4], pristine[CS_COUNT(arena)];
+static _Alignas(64) int32_t arena[MOST_TENSORS * SHARE / 4], pristine[CS_COUNT(arena)];
 
 /* ---- Describing a call ---- */
 
@@ -56,23 +56,30 @@ static void describe_conv3d(choices *c, convstep_conv3d_args *a) {
 }
 
 static void describe_conv1d(choices *c, convstep_conv1d_args *a) {
-  const convstep_dtype dtype = CONVSTEP_BF16 + pick(c, 3), stored = CONVSTEP_BF16 + pick(c, 3);
-  const int64_t b = number(c, 1, 5), d = number(c, 1, 70), t = number(c, 1, 5), slots = number(c, 5, 8),
-                columns = number(c, 3, 7), taps = number(c, 2, 4), options = number(c, 1, 3);
-  a->token_offsets = OPTIONAL(CONVSTEP_I32, (int64_t)((uint64_t)b + 1));
+  const convstep_dtype dtype = CONVSTEP_BF16 + pick(c, 3), stored = CONVSTEP_BF16 + pick(c, 3),
+                       integers = CONVSTEP_I32 + pick(c, 2);
+  const bool is_prompt = pick(c, 2);
+  const int64_t b = number(c, 1, 5), d = number(c, 1, is_prompt ? 9 : 70),
+                t = number(c, 1, is_prompt ? 40 : 5), slots = number(c, 5, 8), columns = number(c, 3, 8),
+                taps = number(c, 2, is_prompt ? 8 : 4), options = number(c, 1, 3);
+  a->token_offsets = OPTIONAL(integers, (int64_t)((uint64_t)b + 1));
   a->x = a->token_offsets.rank ? TENSOR(dtype, t, d)
          : pick(c, 2)          ? TENSOR(dtype, b, d, t)
                                : TENSOR(dtype, b, d);
   a->y = tensor(c, dtype, a->x.rank, a->x.shape);
-  a->state = TENSOR(stored, slots, d, columns);
-  a->state_out = TENSOR(stored, slots, d, columns);
+  a->state = is_prompt ? OPTIONAL(stored, slots, d, columns) : TENSOR(stored, slots, d, columns);
+  a->state_out = is_prompt ? OPTIONAL(stored, slots, d, columns) : TENSOR(stored, slots, d, columns);
   a->weight = TENSOR(dtype, d, taps);
   a->bias = OPTIONAL(stored, d);
-  a->slots = pick(c, 2) ? TENSOR(CONVSTEP_I32, b, options) : OPTIONAL(CONVSTEP_I32, b);
-  a->read_choice = OPTIONAL(CONVSTEP_I32, b);
-  a->write_choice = OPTIONAL(CONVSTEP_I32, b);
-  a->ring_positions = OPTIONAL(CONVSTEP_I32, b);
-  a->accepted_tokens = OPTIONAL(CONVSTEP_I32, b);
+  a->slots = pick(c, 2) ? TENSOR(integers, b, options) : OPTIONAL(integers, b);
+  a->read_choice = OPTIONAL(integers, b);
+  a->write_choice = OPTIONAL(integers, b);
+  a->ring_positions = OPTIONAL(integers, b);
+  a->accepted_tokens = OPTIONAL(integers, b);
+  if (is_prompt) {
+    a->has_history = OPTIONAL(pick(c, 2) ? CONVSTEP_BOOL : integers, b);
+    a->sequence_ids = OPTIONAL(integers, b, t);
+  }
   a->activation = (convstep_activation)number(c, 0, 1);
   a->window = (convstep_window)number(c, 0, 1);
   a->padding_output = (convstep_padding_output)number(c, 0, 1);
@@ -127,7 +134,7 @@ static void spoil(choices *c, convstep_tensor **views, int count) {
   case 0: view->shape[dimension] = number(c, 0, 9); break;
   case 1: view->strides[dimension] = number(c, -99, 99); break;
   case 2: view->rank = (int32_t)number(c, 0, 6); break;
-  case 3: view->dtype = (convstep_dtype)number(c, 0, 5); break;
+  case 3: view->dtype = (convstep_dtype)number(c, 0, 7); break;
   case 4: view->data = (void *)((uintptr_t)other->data + (uintptr_t)number(c, -99, 99)); break;
   case 5: view->data = (void *)wild(c); break;
   case 6: *view = *other; break;
@@ -140,7 +147,7 @@ static void spoil(choices *c, convstep_tensor **views, int count) {
 
 /* Whether an accepted view is small and within the arena. If so, lifts the guard from it. */
 static bool admit(const convstep_tensor *view) {
-  const int64_t size = cs_element_bytes(view->dtype), count = count_elements(view);
+  const int64_t size = cs_dtype_bytes(view->dtype), count = count_elements(view);
   if (view->rank == 0 || count == 0)
     return true;
   uintptr_t first = (uintptr_t)view->data, end = first + (uintptr_t)size;
@@ -254,6 +261,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   for (int i = 0; i < count; i++)
     views[i]->data = views[i]->rank ? &arena[i * SHARE / 4] : NULL;
   memcpy(arena, pristine, sizeof arena);
+  for (int i = 0; i < count; i++)
+    for (int64_t at = 0; views[i]->dtype == CONVSTEP_I64 && at < 8; at++)
+      memcpy((int64_t *)views[i]->data + at, &at, sizeof at);
   for (int spoilt = pick(c, 8); spoilt > 0; spoilt--)
     spoil(c, views, count);
   const uint64_t before = digest_of_arena();

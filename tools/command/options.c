@@ -41,10 +41,11 @@ const char USAGE[] =
     "  --groups N  (32 if that divides C)    --per-frame\n"
     "  --modulation N                        (scale and shift, with sides N times shorter than x's)\n"
     "for conv1d:\n"
-    "  --taps 2|3|4                          --tokens N         (of each row)\n"
+    "  --taps N  (2 to 8)                    --tokens N         (of each row)\n"
     "  --state-dtype bf16|fp16|fp32          --spare-columns N  (of the state, beyond the history)\n"
     "  --window last|first                   --padding-rows zero|keep  (some indices are out of range)\n"
-    "  --indices slots|choices|ragged|ring|speculative          (may be repeated)\n";
+    "  --states both|in|out|none             --contiguous channels|time  (x's, given --tokens)\n"
+    "  --indices slots|choices|ragged|ring|speculative|has-history|sequence-ids|int64  (may be repeated)\n";
 
 int choose(const char *option, const char *word, const char *const *words) {
   char choices[128] = "";
@@ -85,47 +86,32 @@ static void read_padding(conv3d_case *c) {
 }
 
 static void read_indices(conv1d_case *c) {
-  bool *const kinds[] = {&c->slots, &c->choices, &c->ragged, &c->ring, &c->speculative};
-  *kinds[CHOOSE("--indices", optarg, "slots", "choices", "ragged", "ring", "speculative")] = true;
+  bool *const kinds[] = {&c->slots,       &c->choices,      &c->ragged,       &c->ring,
+                         &c->speculative, &c->some_history, &c->sequence_ids, &c->int64};
+  *kinds[CHOOSE("--indices", optarg, "slots", "choices", "ragged", "ring", "speculative", "has-history",
+                "sequence-ids", "int64")] = true;
 }
 
-static const struct option options[] = {{"backend", 1, NULL, 'b'},
-                                        {"kernel", 1, NULL, 'k'},
-                                        {"threads", 1, NULL, 't'},
-                                        {"dtype", 1, NULL, 'd'},
-                                        {"seed", 1, NULL, 's'},
-                                        {"json", 0, NULL, 'j'},
-                                        {"layout", 1, NULL, 'l'},
-                                        {"variants", 0, NULL, 'v'},
-                                        {"weight-dtype", 1, NULL, 'W'},
-                                        {"full", 0, NULL, 'f'},
-                                        {"no-bias", 0, NULL, 'B'},
-                                        {"in-place", 0, NULL, 'i'},
-                                        {"math", 1, NULL, 'm'},
-                                        {"packed", 0, NULL, 'w'},
-                                        {"padding", 1, NULL, 'p'},
-                                        {"residual", 0, NULL, 'r'},
-                                        {"no-carry", 0, NULL, 'C'},
-                                        {"history", 1, NULL, 'H'},
-                                        {"cached", 1, NULL, 'c'},
-                                        {"filter", 1, NULL, 'F'},
-                                        {"activation", 1, NULL, 'a'},
-                                        {"taps", 1, NULL, 'T'},
-                                        {"tokens", 1, NULL, 'n'},
-                                        {"state-dtype", 1, NULL, 'S'},
-                                        {"spare-columns", 1, NULL, 'x'},
-                                        {"window", 1, NULL, 'o'},
-                                        {"padding-rows", 1, NULL, 'P'},
-                                        {"indices", 1, NULL, 'I'},
-                                        {"transformed", 0, NULL, 'U'},
-                                        {"parameters", 1, NULL, 'A'},
-                                        {"epsilon", 1, NULL, 'e'},
-                                        {"groups", 1, NULL, 'g'},
-                                        {"per-frame", 0, NULL, 'R'},
-                                        {"modulation", 1, NULL, 'M'},
-                                        {"help", 0, NULL, 'h'},
-                                        {"version", 0, NULL, 'V'},
-                                        {0}};
+static void read_states(conv1d_case *c) {
+  const int left_out = CHOOSE("--states", optarg, "both", "in", "out", "none");
+  c->no_state_out = left_out & 1;
+  c->no_state = left_out & 2;
+}
+
+static const struct option options[] = {
+    {"backend", 1, NULL, 'b'},       {"kernel", 1, NULL, 'k'},     {"threads", 1, NULL, 't'},
+    {"dtype", 1, NULL, 'd'},         {"seed", 1, NULL, 's'},       {"json", 0, NULL, 'j'},
+    {"layout", 1, NULL, 'l'},        {"variants", 0, NULL, 'v'},   {"weight-dtype", 1, NULL, 'W'},
+    {"full", 0, NULL, 'f'},          {"no-bias", 0, NULL, 'B'},    {"in-place", 0, NULL, 'i'},
+    {"math", 1, NULL, 'm'},          {"packed", 0, NULL, 'w'},     {"padding", 1, NULL, 'p'},
+    {"residual", 0, NULL, 'r'},      {"no-carry", 0, NULL, 'C'},   {"history", 1, NULL, 'H'},
+    {"cached", 1, NULL, 'c'},        {"filter", 1, NULL, 'F'},     {"activation", 1, NULL, 'a'},
+    {"taps", 1, NULL, 'T'},          {"tokens", 1, NULL, 'n'},     {"state-dtype", 1, NULL, 'S'},
+    {"spare-columns", 1, NULL, 'x'}, {"window", 1, NULL, 'o'},     {"padding-rows", 1, NULL, 'P'},
+    {"indices", 1, NULL, 'I'},       {"states", 1, NULL, 'K'},     {"contiguous", 1, NULL, 'L'},
+    {"transformed", 0, NULL, 'U'},   {"parameters", 1, NULL, 'A'}, {"epsilon", 1, NULL, 'e'},
+    {"groups", 1, NULL, 'g'},        {"per-frame", 0, NULL, 'R'},  {"modulation", 1, NULL, 'M'},
+    {"help", 0, NULL, 'h'},          {"version", 0, NULL, 'V'},    {0}};
 
 static bool given[128]; /* by an option's letter */
 
@@ -145,6 +131,10 @@ static void complete(request *r) {
   clip->residual_in_place = clip->with_residual && rows->in_place;
   if (rows->speculative && !given['x']) /* or else no row's drafts would fit */
     rows->extra_columns = (int)cs_max(rows->tokens - 1, 0);
+  if (rows->x == TRANSPOSED && !rows->ragged) /* (B, D, T) has time innermost as it is */
+    rows->x = DENSE;
+  if (rows->sequence_ids && !rows->tokens)
+    fail("--indices sequence-ids needs --tokens");
   rows->slots = rows->slots || rows->bad_indices;
 }
 
@@ -187,7 +177,7 @@ uint64_t read_options(int count, char **arguments, request *r) {
     case 'R': r->norm.per_frame = true; break;
     case 'M': r->upsampling = number("--modulation", 1, 4096); break;
     case 'T': rows->taps = number("--taps", 2, CS_MAX_TAPS); break;
-    case 'n': rows->tokens = number("--tokens", 1, 4096); break;
+    case 'n': rows->tokens = number("--tokens", 1, 1 << 20); break;
     case 'S': rows->state_dtype = dtype("--state-dtype"); break;
     case 'x': rows->extra_columns = number("--spare-columns", 0, 4096); break;
     case 'o': rows->history_first = CHOOSE("--window", optarg, "last", "first"); break;
@@ -196,6 +186,10 @@ uint64_t read_options(int count, char **arguments, request *r) {
       rows->bad_indices = true;
       break;
     case 'I': read_indices(rows); break;
+    case 'K': read_states(rows); break;
+    case 'L':
+      rows->x = CHOOSE("--contiguous", optarg, "channels", "time") ? TRANSPOSED : CHANNELS_LAST;
+      break;
     case 'h': finish(fputs(USAGE, stdout) < 0);
     case 'V': finish(printf("convstep %s\n", convstep_version()) < 0);
     default: fail("see `convstep --help`");

@@ -158,6 +158,11 @@ double work_of(const trial *t) {
     return 3 * bytes_of(&t->args.group_norm.x);
   const convstep_conv1d_args *a = &t->args.conv1d;
   const int64_t rows = a->token_offsets.rank ? a->token_offsets.shape[0] - 1 : a->x.shape[0];
-  const convstep_tensor history = slice(slice(a->state, 0, 0, rows), 2, 0, a->weight.shape[1] - 1);
-  return 2 * (bytes_of(&a->x) + bytes_of(&history));
+  const convstep_tensor *const pools[] = {&a->state, &a->state_out};
+  double bytes = 2 * bytes_of(&a->x);
+  for (int i = 0; i < CS_COUNT(pools); i++) {
+    const convstep_tensor history = slice(slice(*pools[i], 0, 0, rows), 2, 0, a->weight.shape[1] - 1);
+    bytes += history.rank ? bytes_of(&history) : 0;
+  }
+  return bytes;
 }
