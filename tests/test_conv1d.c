@@ -51,6 +51,9 @@ static const struct {
     CASE(1, 9, 2501, .in_place = true, .state_dtype = CONVSTEP_F32),
     CASE(2, 24, 300, .x = CHANNELS_LAST, .sequence_ids = true),
     CASE(2, 5, 300, .sequence_ids = true, .taps = 8, .int64 = true),
+    /* Large enough for the CPU's threads to cut time. */
+    CASE(1, 32, 6000, .x = CHANNELS_LAST),
+    CASE(3, 32, 6000, .ragged = true, .x = TRANSPOSED, .taps = 5),
     /* Packed, with rows that are empty or shorter than the filter. */
     CASE(40, 16, 90, .ragged = true, .slots = true, .some_history = true, .history_first = true),
     CASE(40, 5, 300, .ragged = true, .slots = true, .some_history = true, .x = REVERSED,

@@ -46,9 +46,13 @@ FORCE_INLINE void write_lanes(column to, int first, floats values, int count) {
     store((float *)to.data + first, (words)values);
   } else if (to.stride == 1 && count >= LANES) {
     store_halves((uint16_t *)to.data + first, narrow(values, to.dtype));
-  } else {
+  } else if (to.dtype == CONVSTEP_F32) {
     for (int i = 0; i < cs_min(count, LANES); i++)
-      cs_store(to.data, to.dtype, (first + i) * to.stride, values[i]);
+      ((float *)to.data)[(first + i) * to.stride] = values[i];
+  } else {
+    const words bits = narrow(values, to.dtype) >> 16;
+    for (int i = 0; i < cs_min(count, LANES); i++)
+      ((uint16_t *)to.data)[(first + i) * to.stride] = (uint16_t)bits[i];
   }
 }
 

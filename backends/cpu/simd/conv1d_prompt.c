@@ -2,7 +2,7 @@
  * contiguous. Either way the taps are added in the order that decoding has, so a token gets the same bits. */
 #include "column.h"
 
-enum { SPAN = CS_PROMPT_SPAN, VECTORS = SPAN / LANES, STRETCH = 1024 };
+enum { SPAN = CS_PROMPT_SPAN, VECTORS = SPAN / LANES, STRETCH = 1024, TOKENS_AHEAD = 2, CACHE_LINE = 64 };
 
 typedef floats line[VECTORS]; /* a value for each channel of the span */
 
@@ -14,29 +14,46 @@ typedef struct {
   line window[CS_MAX_TAPS]; /* a ring, whose first W - 1 lines start as the values before the first token */
 } span;
 
-static void read_tokens(const cs_conv1d *p, floats *to, column from, int count) {
+FORCE_INLINE void read_tokens(const cs_conv1d *p, floats *to, column from, int count) {
   read_column(to, from, count);
   for (int v = 0; cs_rounds_tokens(p) && v * LANES < count; v++)
     to[v] = widen(narrow(to[v], p->state.dtype), p->state.dtype);
 }
 
-/* y[i] from inputs[tap][i]. The filter's vectors are a line apart, and move on by `filter_step` with y's. */
-FORCE_INLINE void respond_as(column y, const float *const *inputs, const floats *filter, int64_t filter_step,
-                             int count, int taps, bool activates) {
-  for (int done = 0; done < count; done += LANES, filter += filter_step) {
-    floats sum = filter[0];
-    for (int64_t tap = 0; tap < taps; tap++)
-      sum = multiply_add(filter[(1 + tap) * VECTORS], load_floats(inputs[tap] + done), sum);
+/* y[i] from inputs[tap][i]. The filter is that of each channel of the span, or of `channel` alone if that is
+ * not negative. */
+FORCE_INLINE void respond_as(const span *s, column y, const float *const *inputs, int channel, int count,
+                             int taps, bool activates) {
+  floats filter[CS_MAX_TAPS + 1] = {0};
+  for (int i = 0; channel >= 0 && i <= taps; i++)
+    filter[i] = splat(s->filter[i][channel / LANES][channel % LANES]);
+  for (int v = 0, done = 0; done < count; v++, done += LANES) {
+    floats sum = channel < 0 ? s->filter[0][v] : filter[0];
+    UNROLL
+    for (int tap = 0; tap < CS_MAX_TAPS; tap++)
+      if (tap < taps)
+        sum = multiply_add(channel < 0 ? s->filter[1 + tap][v] : filter[1 + tap],
+                           load_floats(inputs[tap] + done), sum);
     write_lanes(y, done, activates ? silu(sum) : sum, count - done);
   }
 }
 
-static void respond(const cs_conv1d *p, column y, const float *const *inputs, const floats *filter,
-                    int64_t filter_step, int count) {
-  if (p->taps == CS_DECODE_TAPS && p->silu && y.stride == 1 && y.dtype == CONVSTEP_BF16)
-    respond_as((column){y.data, CONVSTEP_BF16, 1}, inputs, filter, filter_step, count, CS_DECODE_TAPS, true);
+FORCE_INLINE void respond(const span *s, column y, const float *const *inputs, int channel, int count) {
+  const cs_conv1d *p = s->p;
+  const bool usual = p->taps == CS_DECODE_TAPS && p->silu && y.stride == 1;
+  if (usual && y.dtype == CONVSTEP_BF16)
+    respond_as(s, (column){y.data, CONVSTEP_BF16, 1}, inputs, channel, count, CS_DECODE_TAPS, true);
+  else if (usual && y.dtype == CONVSTEP_F32)
+    respond_as(s, (column){y.data, CONVSTEP_F32, 1}, inputs, channel, count, CS_DECODE_TAPS, true);
   else
-    respond_as(y, inputs, filter, filter_step, count, p->taps, p->silu);
+    respond_as(s, y, inputs, channel, count, p->taps, p->silu);
+}
+
+/* The hardware would not find the same span a few tokens on. */
+static void prefetch_token(const span *s, const cs_channels *t, int token) {
+  const column c = column_of(t, s->b, s->first, token);
+  for (int done = 0; c.stride == 1 && done < s->channels * cs_element_bytes(c.dtype); done += CACHE_LINE)
+    __builtin_prefetch(c.data + done, 0, 2);
 }
 
 static void walk_by_token(span *s, int begin, int end) {
@@ -44,18 +61,23 @@ static void walk_by_token(span *s, int begin, int end) {
   const cs_conv1d *p = s->p;
   const int lag = p->taps - 1;
   for (int t = begin; t < end; t++) {
-    const float *inputs[CS_MAX_TAPS];
+    if (t + TOKENS_AHEAD < end) {
+      prefetch_token(s, &p->x, t + TOKENS_AHEAD);
+      prefetch_token(s, &p->y, t + TOKENS_AHEAD);
+    }
     read_tokens(p, s->window[(t - begin + lag) % p->taps], column_of(&p->x, s->b, s->first, t), s->channels);
     const int64_t id = p->sequence_ids.data ? cs_sequence_id(p, s->b, t) : 0;
-    for (int tap = 0, at = (t - begin) % p->taps; tap < p->taps; tap++, at = at == lag ? 0 : at + 1) {
-      const bool sees = !p->sequence_ids.data || cs_sequence_id(p, s->b, (int)cs_max(t - lag + tap, 0)) == id;
+    const float *inputs[CS_MAX_TAPS];
+    for (int tap = 0, at = (t - begin) % p->taps; tap < CS_MAX_TAPS; tap++, at = at == lag ? 0 : at + 1) {
+      const bool sees =
+          !p->sequence_ids.data || cs_sequence_id(p, s->b, (int)cs_clamp(t - lag + tap, 0, t)) == id;
       inputs[tap] = (const float *)(sees ? s->window[at] : zeros);
     }
     const column y = column_of(&p->y, s->b, s->first, t);
     if (id < 0)
       clear_column(y, s->channels);
     else
-      respond(p, y, inputs, s->filter[0], 1, s->channels);
+      respond(s, y, inputs, -1, s->channels);
   }
 }
 
@@ -63,28 +85,34 @@ static column tokens_of(const cs_channels *t, int64_t outer, int64_t channel, in
   return (column){column_of(t, outer, channel, first).data, t->dtype, t->inner};
 }
 
-static void walk_by_channel(const span *s, int begin, int end) {
-  enum { LEAD = (CS_MAX_TAPS + LANES - 1) / LANES };
+/* Widens a stretch of tokens behind its history, and then filters it. Short rows go several channels at a
+ * time, since a load that straddles two recent stores has to wait for them. */
+static void walk_by_channel(span *s, int begin, int end) {
+  enum { LEAD = (CS_MAX_TAPS + LANES - 1) / LANES, ROOM = LEAD + STRETCH / LANES };
   const cs_conv1d *p = s->p;
-  const int lag = p->taps - 1;
-  floats stretch[LEAD + STRETCH / LANES];
-  line filter[CS_MAX_TAPS + 1]; /* of which only the first vectors count */
-  float *history = (float *)(stretch + LEAD) - lag;
-  const float *inputs[CS_MAX_TAPS];
-  for (int tap = 0; tap < CS_MAX_TAPS; tap++)
-    inputs[tap] = history + tap;
-  for (int c = 0; c < s->channels; c++) {
-    for (int i = 0; i <= p->taps; i++)
-      filter[i][0] = splat(s->filter[i][c / LANES][c % LANES]);
-    for (int i = 0; i < lag; i++)
-      history[i] = s->window[i][c / LANES][c % LANES];
-    for (int t = begin; t < end; t += STRETCH) {
-      const int count = (int)cs_min(STRETCH, end - t);
-      read_tokens(p, stretch + LEAD, tokens_of(&p->x, s->b, s->first + c, t), count);
-      respond(p, tokens_of(&p->y, s->b, s->first + c, t), inputs, filter[0], 0, count);
-      memmove(history, history + count, (size_t)lag * sizeof *history);
+  const int lag = p->taps - 1, length = (int)cs_min(STRETCH, end - begin);
+  const int64_t pitch = LEAD + cs_ceil_div(length, LANES);
+  const int group = (int)(ROOM / pitch);
+  floats stretches[ROOM];
+  for (int first = 0; first < s->channels; first += group)
+    for (int t = begin; t < end; t += length) {
+      const int count = (int)cs_min(length, end - t), channels = (int)cs_min(group, s->channels - first);
+      for (int i = 0, c = first; i < channels; i++, c++) {
+        floats *tokens = stretches + i * pitch + LEAD;
+        float *history = (float *)tokens - lag;
+        for (int j = 0; j < lag; j++)
+          history[j] = s->window[j][c / LANES][c % LANES];
+        read_tokens(p, tokens, tokens_of(&p->x, s->b, s->first + c, t), count);
+        for (int j = 0; j < lag && t + count < end; j++)
+          memcpy((float *)s->window[j] + c, history + count + j, sizeof(float));
+      }
+      for (int i = 0, c = first; i < channels; i++, c++) {
+        const float *inputs[CS_MAX_TAPS];
+        for (int tap = 0; tap < CS_MAX_TAPS; tap++)
+          inputs[tap] = (const float *)(stretches + i * pitch + LEAD) - lag + tap;
+        respond(s, tokens_of(&p->y, s->b, s->first + c, t), inputs, c, count);
+      }
     }
-  }
 }
 
 /* Reads the row's history into the window, and writes its new state while x still holds the tokens. */
