@@ -48,24 +48,34 @@ def test_keeps_the_layout_and_copies_nothing(device, padding, monkeypatch):
     x, inputs, native = clip(device), [], convstep._native.conv3d
     last = x.contiguous(memory_format=torch.channels_last_3d)
     monkeypatch.setattr(convstep._native, "conv3d", lambda *call: (inputs.append(call[2:4]), native(*call)))
-    for view, layout in [
-        (x, torch.contiguous_format),
-        (x[:, :, 1:, :, ::2], torch.contiguous_format),
-        (x.transpose(1, 2).contiguous().transpose(1, 2), torch.contiguous_format),
-        (x[1], torch.contiguous_format),
-        (last, torch.channels_last_3d),
-        (last[:, :, 1:], torch.channels_last_3d),
-    ]:
+    for view in (
+        x,
+        x[:, :, 1:, :, ::2],
+        x.transpose(1, 2).contiguous().transpose(1, 2),
+        x[1],
+        last,
+        last[:, :, 1:],
+    ):
         inputs.clear()
         got = conv(view)
         assert error(got, stock(view)) < 1e-3
-        assert got.is_contiguous(memory_format=layout)
+        assert got.is_contiguous() == (view.stride(1) != 1 if x.is_cuda else stock(view).is_contiguous())
         assert {each.untyped_storage().data_ptr() for each in inputs[0]} == {
             view.untyped_storage().data_ptr()
         }
-    got = conv.to(memory_format=torch.channels_last_3d)(x)
-    assert error(got, stock(x)) < 1e-3
-    assert got.is_contiguous(memory_format=torch.channels_last_3d)
+    got, want = (each.to(memory_format=torch.channels_last_3d)(x) for each in (conv, stock))
+    assert error(got, want) < 1e-3
+    assert got.stride() == want.stride()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("batch", [1, 2])
+def test_the_cpu_gives_the_layout_of_the_backend_that_pytorch_picks(dtype, batch):
+    x = clip()[:batch].to(dtype, memory_format=torch.channels_last_3d)
+    stock, conv = (each.to(dtype) for each in twins(padding=1))
+    with counting() as calls:
+        assert conv(x).stride() == stock(x).stride()
+    assert calls["3x3x3"]
 
 
 def test_reads_its_settings_at_each_call():

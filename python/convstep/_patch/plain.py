@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.modules.utils import _triple
 
-from .._runtime import needs_gradient
+from .._runtime import is_traced, needs_gradient
 from . import comfy_ops, operands, steps
 from .guard import is_original
 from .report import warn_once
@@ -107,6 +107,19 @@ def _padded(conv: nn.Conv3d, x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     return nn.functional.pad(x, sides, mode=mode), (0, 0, 0)
 
 
+def _stock_layout(x: Tensor, weight: Tensor, padding_mode: str) -> torch.memory_format:
+    # In the other modes stock pads by F.pad, which on CUDA returns NCDHW.
+    stays_last = operands.is_channels_last(x) and (padding_mode == "zeros" or x.is_cpu)
+    if not (stays_last or operands.is_channels_last(weight)):
+        return torch.contiguous_format
+    if x.is_cuda or is_traced(x, weight):
+        return torch.channels_last_3d
+    # On the CPU only oneDNN keeps that layout, and PyTorch chooses it by the size, the type and the machine.
+    native: Any = torch._C
+    backend = native._select_conv_backend(x, weight, None, _ONES, _ONES, _ONES, False, (0, 0, 0), 1)
+    return torch.channels_last_3d if backend == native._ConvBackend.Mkldnn else torch.contiguous_format
+
+
 def _convolve(
     conv: Any, x: Tensor, weight: Tensor, bias: Tensor | None, fills_history: bool
 ) -> Tensor | None:
@@ -126,9 +139,7 @@ def _convolve(
     if min(size) < 1:
         return None
     mode, math = conv.padding_mode, conv._convstep.math
-    # Stock pads by F.pad in the other modes, which on CUDA returns NCDHW.
-    last = operands.is_channels_last(x) and (mode == "zeros" or x.is_cpu)
-    layout = torch.channels_last_3d if last or operands.is_channels_last(weight) else torch.contiguous_format
+    layout = _stock_layout(x, weight, mode)
     y = torch.empty((batch, weight.shape[0], *size), dtype=x.dtype, device=x.device, memory_format=layout)
     padding = (mode if in_rows else "none", mode if in_columns else "none")
     if in_time:
