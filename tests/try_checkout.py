@@ -63,6 +63,19 @@ def compare(what, call, stock, patched, in_fp32, *, is_fused=True):
 # ---- Wan's own repository ----
 
 
+def compare_in_fp32(what, call, stock, patched):
+    """The wrappers' default. Then again with the fp16 operands that CUDA takes after a norm."""
+    want = call(stock)
+    with counting() as counts:
+        exact = call(patched)
+    with mock.patch("convstep._patch.narrowing._is_quicker", return_value=True):
+        narrowed = call(patched)
+    error, narrowed_error = (float((each - want).norm() / want.norm()) for each in (exact, narrowed))
+    print(f"{what} in fp32: {error:.1e} from stock, and {narrowed_error:.1e} with fp16 operands")
+    assert min(counts()) > 0
+    assert error < 2e-5 < narrowed_error < 5e-3
+
+
 def try_wan(path):
     """The file is loaded by itself, as its package would import the whole generator."""
     spec = importlib.util.spec_from_file_location(f"copy_of_{path.stem}", path)
@@ -91,6 +104,7 @@ def try_wan(path):
 
         with torch.autocast("cpu", DTYPE):
             compare(f"{name}.{method}", call, stock, patched, torch.autocast("cpu", enabled=False))
+        compare_in_fp32(f"{name}.{method}", call, stock, patched)
 
 
 # ---- ComfyUI ----

@@ -1,11 +1,13 @@
 """Decoding a video whose latents arrive a few frames at a time."""
 
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ._patch import guard
 from ._runtime import expect_tensor
 
 _WAN = "diffusers.models.autoencoders.autoencoder_kl_wan"
@@ -53,14 +55,8 @@ class DecodeStream:
             vae._hf_hook.pre_forward(vae)
         x = vae.post_quant_conv(latents)  # PyTorch refuses a wrong type or device here, before any harm
         try:
-            chunks = []
-            for latent in x.split(1, dim=2):
-                is_first, self._size = self._size is None, size
-                chunks.append(
-                    vae.decoder(latent, feat_cache=self._caches, feat_idx=[0], first_chunk=is_first)
-                )
-            frames = torch.cat(chunks, 2)
-            del chunks
+            with self._seal():
+                frames = torch.cat([self._next_frames(latent, size) for latent in x.split(1, dim=2)], 2)
             if vae.config.patch_size is not None:
                 frames = sys.modules[_WAN].unpatchify(frames, patch_size=vae.config.patch_size)
             return frames.clamp_(-1, 1)
@@ -69,6 +65,16 @@ class DecodeStream:
             self._was_interrupted = True
             self._caches.clear()
             raise
+
+    def _seal(self) -> AbstractContextManager[None]:
+        """A patched decoder then takes the same steps as it does within `vae.decode`."""
+        if torch.compiler.is_compiling():
+            return nullcontext()
+        return guard.holding(guard.autoencoder_seal(self._vae, unused_coder="encoder"))
+
+    def _next_frames(self, latent: Tensor, size: tuple[int, int, int]) -> Any:
+        is_first, self._size = self._size is None, size
+        return self._vae.decoder(latent, feat_cache=self._caches, feat_idx=[0], first_chunk=is_first)
 
     def _checked_size(self, latents: Tensor) -> tuple[int, int, int]:
         if self._was_interrupted:

@@ -1,6 +1,10 @@
 """Models that were loaded in fp32, as Wan's pipelines do."""
 
+import contextlib
+
+import convstep
 import pytest
+import stand_ins
 import torch
 from convstep._patch import narrowing
 from oracles import error
@@ -71,6 +75,52 @@ def test_caches_that_the_owner_can_see_stay_fp32(device):
         decode(vae, latents(device, FP32))
     assert calls["residual"]
     assert types == {FP32}
+
+
+@contextlib.contextmanager
+def fp32_autocast(device):
+    """As Wan's wrappers have by default. `torch.autocast` offers it only for CUDA."""
+    with torch.autocast(device, torch.bfloat16):
+        torch.set_autocast_dtype(device, FP32)
+        yield
+
+
+@pytest.mark.usefixtures("narrows_anywhere")
+@pytest.mark.parametrize(
+    ("edits", "narrowed"),
+    [
+        ({}, 12),
+        ({"z):\n        coder": "z, callback=None):\n        coder"}, 0),
+        ({"= self.decoder,": "= self.decoder or ops,"}, 0),
+    ],
+    ids=["as it is", "another argument", "another global"],
+)
+def test_wans_own_decode_uses_fp16_unless_it_was_changed(device, edits, narrowed):
+    vae = stand_ins.randomized(stand_ins.load("in_fp32", "wan.py", edits=edits).WanVAE_())
+    z = latents(dtype=FP32, shape=(2, 4, 4, 2, 3))
+    want = vae.decode(z)
+    convstep.patch(vae.to(device))
+    with fp32_autocast(device), counting() as calls:
+        got = vae.decode(z.to(device))
+    assert got.dtype == FP32
+    assert error(got, want) < TF32_TOLERANCE
+    assert (calls["3x3x3"], calls["narrowed"]) == (18, narrowed)
+
+
+@pytest.mark.usefixtures("narrows_anywhere")
+def test_a_stream_takes_the_steps_of_a_decode(device):
+    vae, z = twins("Wan-2.2", device, FP32)[1], latents(device, FP32)
+    with counting() as whole:
+        want = decode(vae, z)
+    stream = convstep.DecodeStream(vae)
+    with counting() as calls:
+        got = torch.cat([stream.decode(each) for each in z.split([2, 1], dim=2)], 2)
+    assert calls == whole
+    assert calls["narrowed"]
+    assert error(got, want) < TF32_TOLERANCE
+    convstep.unpatch(vae)  # stock goes on from the fp16 caches
+    longer = decode(vae, torch.cat([z, z], 2))
+    assert error(stream.decode(z), longer[:, :, want.shape[2] :]) < TF32_TOLERANCE
 
 
 @pytest.mark.parametrize(

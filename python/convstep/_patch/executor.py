@@ -94,7 +94,9 @@ def convolve(
 
     def step(x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor | None]:
         module = conv.module
-        x, weight, bias = operands.autocast(x, *_weights(module, phases))
+        weight, bias = _weights(module, phases)
+        if not narrowing.is_narrowed(conv, x):
+            x, weight, bias = operands.autocast(x, weight, bias)
         filter = steps.Filter(weight, bias, conv.history, (conv.padding, conv.padding), module._convstep.math)
         # Under autocast a residual may have another type, and stock's sum then has the wider of the two.
         fuses_sum = residual is None or residual.dtype == weight.dtype

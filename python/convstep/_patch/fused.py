@@ -56,30 +56,3 @@ def forward(module: Any, stock: Callable[..., Any], *arguments: Any, **keywords:
     if reason is not None and not (has_layers or rule.needs_coder) and "_conv_forward" not in patch.methods:
         warn_once(patch.id, reason)
     return stock(module, *arguments, **keywords)
-
-
-def _sealed_call(vae: Any, idle: str, call: Callable[[], Any]) -> Any:
-    """Runs the guard once for all the tiles and chunks of a call that does not use the child `idle`."""
-    if torch.compiler.is_compiling() or guard.is_under_seal(vae):
-        return call()
-    try:
-        children = [child for name, child in vae.named_children() if name != idle]
-        with guard.holding(guard.seal_over(vae, children)):
-            return call()
-    except BaseException:
-        # An interrupted call would otherwise keep gigabytes of caches until the next one.
-        if hasattr(vae, "_feat_map"):
-            vae._feat_map[:] = vae._enc_feat_map[:] = []  # the traceback's frames hold these lists too
-            vae.clear_cache()
-        raise
-
-
-def encode(vae: Any, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    return _sealed_call(vae, "decoder", lambda: stock(vae, *arguments, **keywords))
-
-
-def decode(vae: Any, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    return _sealed_call(vae, "encoder", lambda: stock(vae, *arguments, **keywords))
-
-
-AUTOENCODER_METHODS = {"_encode": encode, "tiled_encode": encode, "_decode": decode, "tiled_decode": decode}

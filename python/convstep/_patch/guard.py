@@ -57,7 +57,8 @@ def keeps(module: nn.Module, name: str) -> bool:
     return name not in module.__dict__ and hasattr(module, name) and _class_keeps(type(module), name)
 
 
-def _own_obstacle(module: nn.Module) -> str | None:
+def own_obstacle(module: nn.Module) -> str | None:
+    """Why the module's own methods may not be stock, whatever its children are."""
     if not _has_stock_methods(type(module)):
         return "it has a forward of its own"
     return "it has a _conv_forward of its own" if "_conv_forward" in module.__dict__ else None
@@ -97,7 +98,7 @@ def _obstacle_among(modules: list[nn.Module]) -> str | None:
 
 def obstacle(module: nn.Module) -> str | None:
     """Why the module is not sealed."""
-    return _own_obstacle(module) or _obstacle_among(descendants([module])[1:])
+    return own_obstacle(module) or _obstacle_among(descendants([module])[1:])
 
 
 class Seal(NamedTuple):
@@ -106,6 +107,7 @@ class Seal(NamedTuple):
     descriptions: dict[nn.Module, Any]
     """Has every sealed module for a key, and UNDESCRIBED for its value until it first runs."""
     channels_last: bool
+    """Whether a sealed coder is running, within which tensors are channels-last."""
     hides_caches: bool
     """Whether it spans a whole encode or decode, so that only stock code gets what a coder returns."""
     narrows: dict[nn.Module, bool]
@@ -136,13 +138,13 @@ def hides_caches() -> bool:
     return seal is not None and seal.hides_caches
 
 
-def seal_over(owner: nn.Module, children: Iterable[nn.Module]) -> Seal | None:
-    """For a method of `owner` that calls only these children, if they are sealed and unhooked."""
-    modules = descendants(children)
-    if _own_obstacle(owner) or _obstacle_among(modules):
+def autoencoder_seal(vae: nn.Module, unused_coder: str) -> Seal | None:
+    """For a whole encode or decode. None unless all the other children are sealed and unhooked."""
+    modules = descendants(child for name, child in vae.named_children() if name != unused_coder)
+    if _obstacle_among(modules):
         return None
     return Seal(
-        dict.fromkeys([owner, *modules], UNDESCRIBED), channels_last=False, hides_caches=True, narrows={}
+        dict.fromkeys([vae, *modules], UNDESCRIBED), channels_last=False, hides_caches=True, narrows={}
     )
 
 

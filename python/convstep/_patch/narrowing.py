@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._runtime import is_recorded
 from . import guard, operands
-from .descriptions import PixelNorm, Stage
+from .descriptions import Conv, PixelNorm, Stage
 from .hooks import hooks_of
 
 _FP16 = torch.finfo(torch.float16)
@@ -18,7 +18,7 @@ _LEAST_GAIN = 2.0**-9  # the results of a smaller gain begin to lose bits as fp1
 
 
 def _is_quicker(x: Tensor) -> bool:
-    """A capture is left out because `_is_in_range` waits for the device."""
+    """Not while a CUDA graph is captured, since `_is_in_range` waits for the device."""
     return x.is_cuda and not torch.cuda.is_current_stream_capturing()
 
 
@@ -32,7 +32,7 @@ def _is_in_range(gamma: Tensor, weight: Tensor) -> bool:
 
 
 def may_narrow(stage: Stage, x: Tensor) -> bool:
-    """Decided once for an encode or a decode, whose caches nobody else sees."""
+    """Decided once for an encode or a decode, whose caches become fp16 too. The owner must not see them."""
     norm, conv, seal = stage.fused_norm, stage.conv, guard.current_seal()
     if x.dtype != torch.float32 or seal is None or not seal.hides_caches or not _is_quicker(x):
         return False
@@ -41,10 +41,18 @@ def may_narrow(stage: Stage, x: Tensor) -> bool:
             isinstance(norm, PixelNorm)
             and norm.epsilon is None
             and conv.dtype == torch.float32
-            and operands.autocast_type(x) is None
+            and operands.autocast_type(x) in (None, torch.float32)  # Wan's wrappers default to the latter
             and not is_recorded()
             # Offloaded parameters exist only while their module runs.
             and not any(map(hooks_of, (*norm.entered, *conv.entered)))
             and _is_in_range(norm.module.gamma, conv.module.weight)
         )
     return seal.narrows[conv.module]
+
+
+def is_narrowed(conv: Conv, x: Tensor) -> bool:
+    """Whether `x` is the fp16 input that `may_narrow` has allowed this convolution."""
+    if (x.dtype, conv.dtype) != (torch.float16, torch.float32):
+        return False
+    seal = guard.current_seal()
+    return seal is not None and seal.narrows.get(conv.module, False)

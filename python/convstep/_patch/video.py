@@ -3,14 +3,14 @@
 import sys
 import uuid
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from torch import nn
 
-from . import comfy_ops, fused, guard, hooks, plain, subclass, trial, wan_copies
+from . import autoencoders, comfy_ops, fused, guard, hooks, plain, subclass, trial, wan_copies
 from .descriptions import Family, Rule
 from .families import FAMILIES, wan_comfyui
 from .report import PatchReport
@@ -61,8 +61,9 @@ class _Walk:
         for child_name, child in module.named_children():
             self.visit(f"{name}.{child_name}".lstrip("."), child, find_rule)
         if any((kind.__module__, kind.__name__) == (each.source, each.autoencoder) for each in FAMILIES):
-            methods = fused.AUTOENCODER_METHODS
-            self._install(module, {each: methods[each] for each in methods if hasattr(kind, each)})
+            self._install_on_autoencoder(module, autoencoders.DIFFUSERS_METHODS)
+        elif wan_copies.is_autoencoder(module):
+            self._install_on_autoencoder(module, autoencoders.WAN_METHODS)
         else:
             self._serve(name, module, find_rule and find_rule(module))
 
@@ -84,6 +85,9 @@ class _Walk:
     ) -> None:
         if methods:
             subclass.install(module, subclass.Patch(methods, rule, self.math, self.id))
+
+    def _install_on_autoencoder(self, vae: nn.Module, methods: Mapping[str, Callable[..., Any]]) -> None:
+        self._install(vae, {name: method for name, method in methods.items() if hasattr(type(vae), name)})
 
     def _serve(self, name: str, module: nn.Module, rule: Rule | None) -> None:
         methods: dict[str, Callable[..., Any]] = {}

@@ -69,6 +69,19 @@ def _unknown_reads(module: nn.Module, method: Any, known: set[str]) -> list[str]
     ]
 
 
+def is_autoencoder(module: nn.Module) -> bool:
+    return type(module).__name__ == wan_original.AUTOENCODER and "decoder" in module._modules
+
+
+def only_feeds_a_coder(vae: nn.Module, method: Callable[..., Any]) -> bool:
+    """Whether this `encode` or `decode` takes and reads no more than Wan's, and so changes no module."""
+    return (
+        guard.is_original(method, stock_class(vae))
+        and set(trial.argument_names(method)) <= {"x", "z", "scale"}
+        and not _unknown_reads(vae, method, wan_original.NAMES_READ_BY_AUTOENCODER)
+    )
+
+
 def _takes(forward: Any, names: list[str]) -> bool:
     return (
         bool(inspect.getfullargspec(forward).varargs) or names == trial.argument_names(forward)[: len(names)]

@@ -99,15 +99,13 @@ class WanVAE_(nn.Module):
         super().__init__()
         self.encoder, self.decoder = Encoder3d(), Decoder3d()
 
-    def chunk_by_chunk(self, coder, clip):
-        caches = [None] * 6
-        return torch.cat([coder(chunk, caches, [0]) for chunk in clip.tensor_split([1, 3], dim=2)], 2)
-
     def encode(self, x):
-        return self.chunk_by_chunk(self.encoder, x)
+        coder, caches = self.encoder, [None] * 6
+        return torch.cat([coder(chunk, caches, [0]) for chunk in x.tensor_split([1, 3], dim=2)], 2)
 
     def decode(self, z):
-        return self.chunk_by_chunk(self.decoder, z)
+        coder, caches = self.decoder, [None] * 6
+        return torch.cat([coder(chunk, caches, [0]) for chunk in z.tensor_split([1, 3], dim=2)], 2)
 
 
 class WanVAE:

@@ -15,6 +15,7 @@ from ..descriptions import Block, Coder, Resampler, Rule
 from ..subclass import stock_class
 from . import wan
 
+AUTOENCODER = "WanVAE_"
 CODERS = ("Encoder3d", "Decoder3d")
 NAMES_READ = {
     *("torch", "nn", "F", "rearrange", "CACHE_T", "CausalConv3d"),
@@ -23,6 +24,11 @@ NAMES_READ = {
     *("factor", "factor_t", "factor_s", "out_channels", "group_size", "repeats"),
 }
 """The globals and attributes that a forward may read, if a rule is to stand in for it."""
+NAMES_READ_BY_AUTOENCODER = {
+    *("torch", "patchify", "unpatchify", "encoder", "decoder", "conv1", "conv2", "z_dim"),
+    *("clear_cache", "_feat_map", "_conv_idx", "_enc_feat_map", "_enc_conv_idx"),
+}
+"""Those that `encode` and `decode` may read, if one run of the guard is to hold for the whole call."""
 CHUNKS = {"Encoder3d": (1, 2, 4), "Decoder3d": (1, 1, 2)}
 """The frames in a trial's calls. A lone frame in mid-stream must be cached with the one before it."""
 TINY = {"dim": 8, "z_dim": 4, "dim_mult": [1, 2, 2], "num_res_blocks": 1}

@@ -1,0 +1,47 @@
+"""An autoencoder's own methods, which run the guard once for all the tiles and chunks of a call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import guard, wan_copies
+
+_CACHE_LISTS = ("_feat_map", "_enc_feat_map")  # of Wan and its relatives
+
+
+def _drop_caches(vae: Any) -> None:
+    """An interrupted call would otherwise keep gigabytes until the next one."""
+    for name in _CACHE_LISTS:
+        if isinstance(caches := getattr(vae, name, None), list):
+            caches[:] = [None] * len(caches)  # in place, as the traceback's frames hold these lists too
+
+
+def _is_stock(vae: nn.Module, method: Callable[..., Any]) -> bool:
+    if wan_copies.is_autoencoder(vae):
+        return wan_copies.only_feeds_a_coder(vae, method)
+    return guard.own_obstacle(vae) is None
+
+
+def _call(unused_coder: str, vae: Any, stock: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
+    if torch.compiler.is_compiling() or guard.is_under_seal(vae) or not _is_stock(vae, stock):
+        return stock(vae, *arguments, **keywords)
+    try:
+        with guard.holding(guard.autoencoder_seal(vae, unused_coder)):
+            return stock(vae, *arguments, **keywords)
+    except BaseException:
+        _drop_caches(vae)
+        raise
+
+
+def encode(vae: Any, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    return _call("decoder", vae, stock, arguments, keywords)
+
+
+def decode(vae: Any, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    return _call("encoder", vae, stock, arguments, keywords)
+
+
+DIFFUSERS_METHODS = {"_encode": encode, "tiled_encode": encode, "_decode": decode, "tiled_decode": decode}
+WAN_METHODS = {"encode": encode, "decode": decode}
