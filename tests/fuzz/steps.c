@@ -263,7 +263,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   memcpy(arena, pristine, sizeof arena);
   for (int i = 0; i < count; i++)
     for (int64_t at = 0; views[i]->dtype == CONVSTEP_I64 && at < 8; at++)
-      memcpy((int64_t *)views[i]->data + at, &at, sizeof at);
+      memcpy(&arena[i * SHARE / 4] + 2 * at, &at, sizeof at);
   for (int spoilt = pick(c, 8); spoilt > 0; spoilt--)
     spoil(c, views, count);
   const uint64_t before = digest_of_arena();

@@ -159,14 +159,9 @@ static void walk_part(span *s, const cs_row *row, int part, int parts) {
 
 void NAMED(cs_conv1d_prompt)(const cs_conv1d *p, int64_t first_row, int64_t rows, int64_t first_channel,
                              int channels, int part, int parts) {
-  span s;
-  s.p = p;
-  s.first = first_channel;
-  s.channels = channels;
+  span s = {.p = p, .first = first_channel, .channels = channels};
   if (p->bias.data)
     read_column(s.filter[0], column_of(&p->bias, 0, first_channel, 0), channels);
-  else
-    memset(s.filter[0], 0, sizeof(line));
   for (int tap = 0; tap < p->taps; tap++)
     read_column(s.filter[1 + tap], column_of(&p->weight, 0, first_channel, tap), channels);
   for (s.b = first_row; s.b < first_row + rows; s.b++) {
