@@ -11,10 +11,10 @@ static const double HANDOVER_CYCLES = 7000; /* writing one tile's partial sums a
 static const double OUT_OF_STEP = 1.04;     /* a factor: fewer halos are found in L2 */
 
 static int largest_factor(int number, int64_t most) {
-  int factor = (int)cs_clamp(most, 1, number);
-  while (number % factor)
-    factor--;
-  return factor;
+  for (int factor = (int)cs_min(most, number); factor > 1; factor--)
+    if (number % factor == 0)
+      return factor;
+  return 1;
 }
 
 /* Stream-K takes the last part-filled round and the full one before it. Every cluster thus has at least a
