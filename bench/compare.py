@@ -106,13 +106,13 @@ def bare_conv3d(stream: Tensor, weight: Tensor) -> Tensor:
 
 
 def check_conv3d(
-    result: tuple[Tensor, Tensor], x: Tensor, cache: Tensor, weight: Tensor, bias: Tensor
+    result: tuple[Tensor, Tensor], x: Tensor, cache: Tensor, weight: Tensor, bias: Tensor, gate: float = 5e-3
 ) -> None:
     """A corner of y against float64 on the CPU, and the whole carry."""
     corner = [each[-1:, :, :, -7:, -7:].cpu().double() for each in (x, cache)]
     want = torch_step(corner[0], corner[1], weight[-16:].cpu().double(), bias[-16:].cpu().double())[0]
     error = relative_error(result[0][-1:, -16:, :, -6:, -6:].cpu(), want[..., -6:, -6:])
-    if not (error <= 5e-3 and torch.equal(result[1], torch.cat([cache, x[:, :, -2:]], 2)[:, :, -2:])):
+    if not (error <= gate and torch.equal(result[1], torch.cat([cache, x[:, :, -2:]], 2)[:, :, -2:])):
         raise SystemExit(f"a result is wrong on {tuple(x.shape)}: error {error:.2e}")
 
 
@@ -151,7 +151,7 @@ def conv3d_row(shape: Shape, device: str, last: bool, columns: str) -> Row:
         check_conv3d(call(), *ours)
     calls["bare"] = lambda: bare_conv3d(stream, bare_weight)
     if columns == "wide" and (sglang := sglang_step(*tuned[:3])):
-        check_conv3d(sglang(), *tuned[:3], torch.zeros_like(bias))
+        check_conv3d(sglang(), *tuned[:3], torch.zeros_like(bias), gate=1e-2)  # its points cost more accuracy
         calls["sglang"] = sglang
     if columns in ("all", "options"):
         dense_peer, tuned_peer = (
