@@ -3,6 +3,7 @@
 import argparse
 import csv
 import importlib.util
+import itertools
 import json
 import random
 import statistics
@@ -225,6 +226,48 @@ def conv1d_row(shape: Shape, device: str, compiled: Callable[..., object] | None
     return {"shape": shape} | rates(16 * x.numel() / 1e9, calls, device)
 
 
+def prompt_speed(lengths: list[int], token_major: bool, device: str) -> float:
+    """As a share of a copy, or on the CPU of PyTorch's conv1d and SiLU. Unequal rows are packed."""
+    channels, packed = 8192 if device == "cuda" else 2048, len(set(lengths)) > 1
+    rows, tokens = (1, sum(lengths)) if packed else (len(lengths), lengths[0])
+    x = normal(rows, tokens, channels, device=device).transpose(1, 2)
+    x = x if token_major else x.contiguous()
+    _, states, weight, bias = conv1d_data(len(lengths), channels, device)
+    starts = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+
+    def ours() -> Any:
+        if packed:
+            return convstep.vllm.causal_conv1d_fn(x[0], weight, bias, states, starts, null_block_id=None)[
+                None
+            ]
+        return convstep.causal_conv1d_fn(x, weight, bias, None, None, True, states, "silu")[0]
+
+    def eager(x: Tensor) -> Tensor:
+        y = F.conv1d(x, weight[:, None].to(x), bias.to(x), padding=3, groups=channels)
+        return F.silu(y[..., :-3])
+
+    last = x[-1:, :, -lengths[-1] :]
+    got = ours()[-1:, :, -lengths[-1] :]
+    if not (relative_error(got, eager(last.float())) <= 4e-3 and torch.equal(states[-1], last[0, :, -3:])):
+        raise SystemExit(f"convstep is wrong on {len(lengths)} prompts")
+    target = torch.empty_like(x)
+    speeds = rates(
+        1, {"ours": ours, "peer": lambda: target.copy_(x) if device == "cuda" else eager(x)}, device
+    )
+    return speeds["ours"] / speeds["peer"]
+
+
+def prompt_rows(device: str) -> Iterator[Row]:
+    draw = random.Random(0).randint
+    batches = {"1 x 8192": [8192], "16 x 1024": [1024] * 16, "200 packed": [draw(1, 160) for _ in range(200)]}
+    for name, lengths in batches.items():
+        yield {
+            "shape": name,
+            "token_major": prompt_speed(lengths, True, device),
+            "time_contiguous": prompt_speed(lengths, False, device),
+        }
+
+
 def by_threads(measure: Callable[[], Row]) -> Iterator[Row]:
     most = torch.get_num_threads()
     for threads in sorted({min(2**power, most) for power in range(most.bit_length() + 1)}):
@@ -328,6 +371,8 @@ def sections(options: argparse.Namespace) -> Iterator[tuple[str, str, Iterator[R
         if name == "fp32":
             shapes = CONV3D["benchmark" if device == "cuda" else "quick"]
             yield "conv3d fp32", "TFLOP/s", (fp32_row(shape, device) for shape in shapes)
+        if name == "prompts":
+            yield "conv1d prompts", "of a copy" if device == "cuda" else "times PyTorch", prompt_rows(device)
         if name == "scaling":
             yield (
                 "conv3d by threads",
@@ -362,7 +407,7 @@ def main() -> None:
         "sets",
         nargs="*",
         type=str.lower,
-        help=f"{', '.join(CONV3D)}, regime, layers, fp32, serving or scaling",
+        help=f"{', '.join(CONV3D)}, regime, layers, fp32, prompts, serving or scaling",
     )
     parser.add_argument(
         "--device",
@@ -376,7 +421,14 @@ def main() -> None:
     parser.add_argument("--brief", action="store_true", help="only the fastest peer")
     parser.add_argument("--json", type=Path, help="where to write the results")
     options = parser.parse_args()
-    known = [*CONV3D, "regime", "layers", "fp32", "serving" if options.device == "cuda" else "scaling"]
+    known = [
+        *CONV3D,
+        "regime",
+        "layers",
+        "fp32",
+        "prompts",
+        "serving" if options.device == "cuda" else "scaling",
+    ]
     options.sets = options.sets or (known[2:] if options.device == "cuda" else ["quick", "scaling"])
     if unknown := set(options.sets) - set(known):
         parser.error(f"there is no set {unknown.pop()!r} on {options.device}")

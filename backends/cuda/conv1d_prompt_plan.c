@@ -4,7 +4,8 @@
 #include "conv1d.h"
 
 enum {
-  SHORTEST_PROMPT = 16,      /* in the mean; shorter rows spend more on their state than on their tokens */
+  SHORTEST_PROMPT = 24,      /* in the mean; shorter rows spend more on their state than on their tokens */
+  LONG_PROMPT = 256,         /* whose state counts for little */
   MOST_SEARCHED_ROWS = 1024, /* more take long to look through, and fill the device without being cut */
   THREADS_PER_PROCESSOR = 512,
   WARP_SHIFT = 5,
@@ -52,11 +53,6 @@ static void make_segments(const cs_device *device, cs_prompt_params *k) {
   k->threads = 1 << cs_clamp(k->lane_shift + segment_shift, BLOCK_SHIFT, most_threads);
 }
 
-static const char *variant_name(int index) {
-  static const char *const names[] = {"prompt:16", "prompt:32", "prompt:64", "prompt:128"};
-  return index < CS_COUNT(names) ? names[index] : NULL;
-}
-
 static const char *plan(const convstep_context *context, const cs_kernel *kernel, const cs_problem *problem,
                         cs_plan *plan) {
   const cs_conv1d *p = &problem->conv1d;
@@ -66,16 +62,17 @@ static const char *plan(const convstep_context *context, const cs_kernel *kernel
     return "the rows are short";
 
   cs_prompt_params k = choose_kernel(p);
-  const int longest_walk = plan->variant < 0 ? 32 : 16 << plan->variant;
   const bool whole_rows = p->x.data == p->y.data || (packed && p->rows > MOST_SEARCHED_ROWS);
   if (k.along_time) {
-    const int walk = walk_shift(device, &k, 2 * longest_walk);
+    const int walk = walk_shift(device, &k, 64);
     k.lane_shift = (int)cs_clamp(ceil_log2(mean_length(p)) - walk, 2, WARP_SHIFT);
     k.part_shift = k.lane_shift + walk + packed;
     k.slabs = (unsigned)cs_ceil_div(p->channels, k.threads >> k.lane_shift);
   } else {
     k.lane_shift = (int)cs_min(ceil_log2(p->channels / k.width), BLOCK_SHIFT);
-    k.part_shift = BLOCK_SHIFT - k.lane_shift + walk_shift(device, &k, longest_walk);
+    /* Short walks keep the device evenly busy to the end, but only a cheap start leaves time for them. */
+    const bool starts_cheaply = k.usual && !packed && !p->sequence_ids.data && p->tokens >= LONG_PROMPT;
+    k.part_shift = BLOCK_SHIFT - k.lane_shift + walk_shift(device, &k, starts_cheaply ? 16 : 32);
     if (whole_rows)
       make_segments(device, &k);
     k.slabs = (unsigned)cs_ceil_div(p->channels / k.width, 1 << k.lane_shift);
@@ -112,9 +109,5 @@ static convstep_status run(const convstep_context *context, const cs_kernel *ker
   return cs_cuda_leave(&visit, "conv1d", cs_launch_conv1d_prompt(&k, visit.queue));
 }
 
-const cs_kernel cs_cuda_conv1d_prompt = {.name = "prompt",
-                                         .operation = CONVSTEP_CONV1D,
-                                         .plan = plan,
-                                         .print = print,
-                                         .run = run,
-                                         .variant_name = variant_name};
+const cs_kernel cs_cuda_conv1d_prompt = {
+    .name = "prompt", .operation = CONVSTEP_CONV1D, .plan = plan, .print = print, .run = run};
