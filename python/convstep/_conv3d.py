@@ -20,6 +20,7 @@ from ._runtime import (
     is_unrounded,
     launch,
     place,
+    workspace_on,
 )
 
 HISTORIES: dict[object, int] = {"zeros": 0, "replicate": 1}
@@ -52,12 +53,8 @@ class PackedWeight:
         raise TypeError("a PackedWeight cannot be copied or saved: keep the weight, and pack it again")
 
 
-def _bytes_on(device: torch.device, count: int) -> Tensor:
-    return torch.empty(count, dtype=torch.uint8, device=device)
-
-
 def _aligned_bytes_on(device: torch.device, count: int) -> Tensor:
-    memory = _bytes_on(device, count + _native.alignment)
+    memory = torch.empty(count + _native.alignment, dtype=torch.uint8, device=device)
     return memory[-memory.data_ptr() % _native.alignment :][:count]
 
 
@@ -166,7 +163,7 @@ def _step(
         row_padding,
         column_padding,
         math,
-        partial(_bytes_on, x.device),
+        workspace_on(x),
     )
     return y, cache_out
 

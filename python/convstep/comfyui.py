@@ -33,7 +33,7 @@ def _put_on(patches: _Patches) -> None:
 
 @contextmanager
 def _restoring(model: nn.Module) -> Iterator[None]:
-    """It goes by the modules that are there now, as ComfyUI may swap some when it loads a model."""
+    """On leaving, gives each module the patch that it had on entering, or none."""
     before = _patches_of(model)
     try:
         yield

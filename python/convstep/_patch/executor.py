@@ -90,7 +90,7 @@ def convolve(
     return_cache: bool = False,
     phases: int = 1,
 ) -> tuple[Tensor, Tensor | None]:
-    """`phases` sorts the result's channels for `resampling.spread`. That costs least on the filters."""
+    """With `phases`, the result's channels are in `resampling.spread`'s order, by sorting the filters."""
 
     def step(x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor | None]:
         module = conv.module
@@ -135,12 +135,13 @@ def convolve_frames(conv: Conv, frames: Tensor) -> Tensor:
 def halve_frames(conv: Conv, frames: Tensor) -> Tensor:
     """PyTorch's 3 x 3 convolution of stride 2, on (N, C, H, W) with zeros below and to the right.
 
-    A border of two on every side gives the same outputs after one more, and needs no padded copy.
+    PyTorch can only pad both sides alike. Two zeros on each give the wanted outputs from the second row and
+    column on, and save a padded copy.
     """
 
     def halve(x: Tensor) -> Tensor:
         x, weight, bias = operands.autocast(x, conv.module.weight, conv.module.bias)
-        # PyTorch reads a layout from all the strides, even that of a lone frame. These are the usual ones.
+        # PyTorch sees channels-last only if all strides fit, even that of a batch of one. So reset them.
         x = x.movedim(1, -1).flatten().view(len(x), *x.shape[2:], -1).movedim(-1, 1)
         y = nn.functional.conv2d(x, weight, None, stride=2, padding=2)
         y = y[:, :, 1 : 1 + x.shape[2] // 2, 1 : 1 + x.shape[3] // 2]

@@ -47,7 +47,7 @@ def _is_foldable(padding: tuple[int, ...]) -> bool:
 
 
 def _reaches_conv_forward(kind: type[Any]) -> bool:
-    """Judges a subclass's forward by the names that its methods mention. Some call F.conv3d themselves."""
+    """Some subclasses call F.conv3d themselves. This tells them by the names that their methods use."""
     for base in kind.__mro__[: kind.__mro__.index(nn.Conv3d)]:
         methods = [getattr(each, "__wrapped__", each) for each in vars(base).values()]
         names = {name for each in methods if hasattr(each, "__code__") for name in each.__code__.co_names}
@@ -144,7 +144,7 @@ def _convolve(
     padding = (mode if in_rows else "none", mode if in_columns else "none")
     if in_time:
         steps.centred(y, x, steps.Filter(weight, bias, mode, padding, math))
-    else:  # the frames that have no output of their own are then the cache
+    else:  # the first frames have no output of their own, so they are the step's cache
         cut = x.shape[2] - size[0]
         steps.causal(y, x[:, :, cut:], x[:, :, :cut], steps.Filter(weight, bias, "zeros", padding, math))
     return y

@@ -89,6 +89,11 @@ def stock_class(module: nn.Module) -> Any:
     return vars(kind).get("_convstep_stock", kind)
 
 
+def written_classes(module: nn.Module) -> list[type[Any]]:
+    """The module's classes in the order of inheritance, less the subclasses that convstep has made."""
+    return [kind for kind in stock_class(module).__mro__ if "_convstep_stock" not in vars(kind)]
+
+
 def _set_class(module: nn.Module, kind: type[Any]) -> None:
     if parametrize.is_parametrized(module):  # PyTorch expects its own subclass to be the outermost
         kind = type(type(module).__name__, (kind,), dict(vars(type(module))))

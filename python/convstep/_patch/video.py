@@ -20,11 +20,8 @@ _RuleFinder = Callable[[nn.Module], Rule | None]
 
 def _library_class(module: nn.Module) -> type[Any]:
     """The module's class, or for a user's subclass the one that it derives from."""
-    mro: tuple[type[Any], ...] = subclass.stock_class(module).__mro__
     return next(
-        kind
-        for kind in mro
-        if kind.__module__.startswith(guard.LIBRARIES) and "_convstep_stock" not in vars(kind)
+        kind for kind in subclass.written_classes(module) if kind.__module__.startswith(guard.LIBRARIES)
     )
 
 
@@ -46,7 +43,7 @@ class _Walk:
     seen: set[nn.Module] = field(default_factory=set)
 
     def visit(self, name: str, module: nn.Module, find_rule: _RuleFinder | None = None) -> None:
-        """`find_rule` is set within a family's roots. Children come first, as they describe their parent."""
+        """`find_rule` is set within a family's roots. Children go first: a parent's rule asks for theirs."""
         if module in self.seen:
             return
         self.seen.add(module)

@@ -16,22 +16,17 @@ from torch.utils._pytree import tree_leaves
 from . import comfy_ops, guard, trial
 from .descriptions import Rule
 from .families import wan_comfyui, wan_original
-from .subclass import stock_class
+from .subclass import stock_class, written_classes
 
 _TOLERANCE = 1e-2  # PyTorch may have been told to multiply fp32 matrices in bf16
 _passed: set[type[Any]] = set()
-
-
-def _written_classes(module: nn.Module) -> list[type[Any]]:
-    """The module's classes, less convstep's own subclasses."""
-    return [kind for kind in stock_class(module).__mro__ if "_convstep_stock" not in vars(kind)]
 
 
 def coder_class(module: nn.Module) -> type[Any] | None:
     """The module's class, or the one that it derives from, if that is a copy of Wan's encoder or decoder."""
     if not module._modules.keys() >= {"conv1", "middle", "head"}:
         return None
-    return next((kind for kind in _written_classes(module) if kind.__name__ in wan_original.CODERS), None)
+    return next((kind for kind in written_classes(module) if kind.__name__ in wan_original.CODERS), None)
 
 
 def _adapter(coder: nn.Module) -> Any:
@@ -43,7 +38,7 @@ def rule_finder(coder: nn.Module) -> Callable[[nn.Module], Rule | None]:
     rules: dict[str, Rule] = _adapter(coder).RULES
 
     def find(module: nn.Module) -> Rule | None:
-        kinds = _written_classes(module)
+        kinds = written_classes(module)
         kind = next(each for each in kinds if each in guard.tried_classes or _is_torch_class(each))
         return rules.get(kind.__name__)
 
@@ -55,11 +50,14 @@ def _is_torch_class(kind: type[Any]) -> bool:
 
 
 def _own_classes(module: nn.Module) -> list[type[Any]]:
-    return [kind for kind in _written_classes(module) if kind is not object and not _is_torch_class(kind)]
+    return [kind for kind in written_classes(module) if kind is not object and not _is_torch_class(kind)]
 
 
 def _unknown_reads(module: nn.Module, method: Any, known: set[str]) -> list[str]:
-    """A trial cannot vouch for a setting, such as a padding mode or a number of ranks: it sees one value."""
+    """The attributes and globals that `method` names, besides the `known` ones.
+
+    Each may be a setting, such as a padding mode or a number of ranks, of which a trial sees only one value.
+    """
     return [
         name
         for name in method.__code__.co_names

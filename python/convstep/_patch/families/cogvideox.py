@@ -9,8 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import descriptions as describe
-from .. import executor, guard, resampling
+from .. import describe, executor, guard, resampling
 from ..descriptions import Block, Conv, Family, GroupNorm, Padded, Resampler, Rule, Stage, Trial
 from . import wan
 from .common import BLOCK, DOWNSAMPLING, GROUP_NORM, POINTWISE, STOCK_DECODER, STOCK_ENCODER, UPSAMPLING

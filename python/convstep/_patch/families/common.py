@@ -4,8 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import descriptions as describe
-from .. import executor
+from .. import describe, executor
 from ..descriptions import Coder, Conv, Norm, Rule
 
 BLOCK = "a block of stock layers, fused"

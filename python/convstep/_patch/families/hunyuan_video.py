@@ -4,8 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import descriptions as describe
-from .. import executor, resampling
+from .. import describe, executor, resampling
 from ..descriptions import Block, Conv, Decoder, Family, Padded, Resampler, Rule, Trial
 from .common import BLOCK, DECODER, GROUP_NORM, POINTWISE, STOCK_ENCODER, UPSAMPLING
 

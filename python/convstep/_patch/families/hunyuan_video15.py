@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import descriptions as describe
-from .. import executor, guard, resampling
+from .. import describe, executor, guard, resampling
 from ..descriptions import Block, Decoder, Family, Resampler, Rule, Trial
 from . import hunyuan_video, wan
 from .common import BLOCK, DECODER, DOWNSAMPLING, POINTWISE, STOCK_ENCODER, UPSAMPLING

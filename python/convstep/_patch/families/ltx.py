@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import descriptions as describe
-from .. import executor, operands, resampling
+from .. import describe, executor, operands, resampling
 from ..descriptions import Block, Coder, Conv, Family, Padded, PixelNorm, Resampler, Rule, Stage, Trial
 from .common import BLOCK, DECODER, DOWNSAMPLING, POINTWISE, STOCK_ENCODER, UPSAMPLING
 

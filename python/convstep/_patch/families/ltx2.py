@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import descriptions as describe
-from .. import executor
+from .. import describe, executor
 from ..descriptions import Block, Conv, Family, Padded, PixelNorm, Resampler, Rule, Trial
 from . import ltx
 from .common import BLOCK, DOWNSAMPLING, POINTWISE, STOCK_ENCODER, UPSAMPLING

@@ -4,8 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import descriptions as describe
-from .. import executor
+from .. import describe, executor
 from ..descriptions import Conv, Family, Rule, Trial
 
 _PADDINGS = {"constant": "zeros", "replicate": "replicate", "reflect": "reflect"}

@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import descriptions as describe
-from .. import executor, resampling
+from .. import describe, executor, resampling
 from ..descriptions import Block, Family, GroupNorm, Resampler, Rule, Trial
 from ..hooks import with_weights
 from . import cogvideox

@@ -9,8 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import descriptions as describe
-from .. import executor, resampling
+from .. import describe, executor, resampling
 from ..descriptions import Block, Conv, Decoder, Family, PixelNorm, Resampler, Rule, Trial
 from .common import BLOCK, DECODER, DOWNSAMPLING, SHORTCUT, STOCK_ENCODER
 
@@ -51,13 +50,16 @@ def _upsample_forward(_: Resampler, x: Tensor) -> Tensor:
     return executor.double_frames(x)
 
 
+def is_downsampling(module: Any) -> bool:
+    """Whether this nn.Sequential pads with zeros below and to the right, and then has one more layer."""
+    return len(module) == 2 and type(module[0]) is nn.ZeroPad2d and tuple(module[0].padding) == (0, 1, 0, 1)
+
+
 def _downsample(module: Any) -> Conv | None:
-    if len(module) != 2 or type(module[0]) is not nn.ZeroPad2d or tuple(module[0].padding) != (0, 1, 0, 1):
-        return None
-    return describe.halving(module[1])
+    return describe.halving(module[1]) if is_downsampling(module) else None
 
 
-def _downsample_forward(conv: Conv, input: Tensor) -> Any:
+def _downsample_forward(conv: Conv, input: Tensor) -> Tensor:
     return executor.halve_frames(conv, input)
 
 
@@ -73,7 +75,10 @@ def _average_forward(shortcut: Resampler, x: Tensor) -> Tensor:
 
 
 def _duplicate_forward(shortcut: Resampler, x: Tensor, first_chunk: bool = False) -> Any:
-    """Stock repeats each channel and then shuffles. So the channels differ only along a cell's first axes."""
+    """Stock repeats each channel, and then shuffles channels into pixels.
+
+    Along a cell's last axes the pixels are thus copies of each other, and `spread` can repeat them itself.
+    """
     frames, rows, columns = factors = _factors(shortcut.module)
     for phases in ((1, 1, 1), (frames, 1, 1), (frames, rows, 1), factors):
         if prod(phases) * shortcut.module.repeats == frames * rows * columns:

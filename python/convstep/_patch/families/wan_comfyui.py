@@ -3,18 +3,18 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from .. import comfy_ops, executor, plain
-from .. import descriptions as describe
+from .. import comfy_ops, describe, executor, plain
 from ..comfy_ops import with_cast
 from ..descriptions import Block, Coder, Conv, PixelNorm, Rule
-from ..subclass import stock_class
+from ..subclass import patch_of, stock_class
 from . import wan, wan_original
 
 NAMES_READ = wan_original.NAMES_READ | {"torch_cat_if_needed", "strip_apply"}
 CHUNKS = {"Encoder3d": (1, 4, 4), "Decoder3d": (1, 2, 1)}
-"""Newer versions cache a lone frame by itself, and so pass one only at the two ends of a stream."""
+"""The frames in a trial's calls. A lone frame comes only first or last: newer versions cache it without the
+frame before it, which would be wrong in mid-stream."""
 
 # By `_padding`. Older versions pad all sides with F.pad, and newer ones leave the frame's to the convolution.
 _KERNEL_AND_OWN_PADDING: dict[object, tuple[tuple[int, ...], tuple[int, ...]]] = {
@@ -70,13 +70,9 @@ def _frame_conv_forward(conv: Conv, input: Tensor) -> Tensor:
 
 
 def _downsample(module: Any) -> Conv | None:
-    if len(module) != 2 or type(module[0]) is not nn.ZeroPad2d or tuple(module[0].padding) != (0, 1, 0, 1):
+    if not wan.is_downsampling(module) or patch_of(module[1]) is None:
         return None
-    return (
-        _cast_conv(module[1], (3, 3), own_padding=(0, 0), stride=2)
-        if hasattr(module[1], "_convstep")
-        else None
-    )
+    return _cast_conv(module[1], (3, 3), own_padding=(0, 0), stride=2)
 
 
 def _downsample_forward(conv: Conv, input: Tensor) -> Tensor:

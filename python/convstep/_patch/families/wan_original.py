@@ -9,8 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import descriptions as describe
-from .. import executor
+from .. import describe, executor
 from ..descriptions import Block, Coder, Resampler, Rule
 from ..subclass import stock_class
 from . import wan
