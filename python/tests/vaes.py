@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import pickle
 from collections import Counter
 from unittest import mock
 
@@ -29,7 +30,8 @@ TOLERANCE = 1e-2
 
 
 @functools.cache
-def _original(model):
+def _pickled(model):
+    """Each test builds several models, and unpickling is quicker than `copy.deepcopy`."""
     name, trial = MODELS[model]
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
@@ -40,12 +42,12 @@ def _original(model):
             elif "conv2" in key and model == "HunyuanVideo":
                 parameter.mul_(0.3)  # or its random blocks amplify stock's own rounding to the tolerance
     convstep.patch(copy.deepcopy(vae))  # so that no test counts the calls of the family's trial
-    return vae.bfloat16()
+    return pickle.dumps(vae.bfloat16())
 
 
 def build(model="Wan", device="cpu", dtype=torch.float16):
     """With values that bf16 holds exactly, and random norm gains."""
-    return torch.nn.Module.to(copy.deepcopy(_original(model)), device, dtype)
+    return torch.nn.Module.to(pickle.loads(_pickled(model)), device, dtype)
 
 
 def twins(model="Wan", device="cpu", dtype=torch.float16):
