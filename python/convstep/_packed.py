@@ -12,7 +12,7 @@ from ._no_backward import with_backward_refused, writable
 from ._runtime import choose, expect_tensor, forced, needs_gradient
 
 ENGINE_ACTIVATIONS = ACTIVATIONS | {True: True, False: False}
-_NAMES = (
+PROMPT_NAMES = (
     "state=conv_states state_out=conv_states slots=cache_indices token_offsets=query_start_loc "
     "has_history=has_initial_state"
 )
@@ -34,6 +34,17 @@ def trimmed(indices: Any, count: int) -> Any:
     return indices
 
 
+def expect_room_for_drafts(x: Tensor, conv_state: Tensor, weight: Tensor) -> None:
+    """To the library, a row that does not fit its slot is padding. Here every row would be."""
+    if isinstance(x, Tensor) and isinstance(weight, Tensor) and (x.ndim, weight.ndim) == (3, 2):
+        needed = weight.shape[1] - 2 + x.shape[2]
+        if conv_state.shape[2] < needed:
+            raise ValueError(
+                f"conv_state has {conv_state.shape[2]} columns, "
+                f"expected at least W - 2 + T = {needed} for speculative decoding"
+            )
+
+
 def count_prompts(x: Tensor, query_start_loc: Tensor) -> int:
     expect_tensor("x", x, 2, "(D, tokens)")
     expect_tensor("query_start_loc", query_start_loc, 1, "(B + 1)")
@@ -43,8 +54,10 @@ def count_prompts(x: Tensor, query_start_loc: Tensor) -> int:
 def _planes(x: Tensor, width: int, **parts: Any) -> Tensor:
     """The output in planes of `width` channels. Checks `parts` now, lest a later plane's step refuse one."""
     channels, tokens = x.shape
-    if width < 0 or channels % width:
-        raise ValueError(f"output_split_size is {width}, expected 0 or a divisor of the {channels} channels")
+    if not hasattr(width, "__index__") or width < 0 or channels % width:
+        raise ValueError(
+            f"output_split_size is {width!r}, expected 0 or a divisor of the {channels} channels"
+        )
     for (name, each), (rank, axis) in zip(parts.items(), [(2, 0), (1, 0), (3, 1)], strict=True):
         if each is not None:
             expect_tensor(name, each, rank, f"{rank} dimensions")
@@ -105,7 +118,7 @@ def packed_prompts(
             token_offsets=offsets,
             has_history=has_history,
             null_slot=-1 if slots is None else padding_slot,
-            names=_NAMES,
+            names=PROMPT_NAMES,
         )
 
     if not plane_width:

@@ -15,6 +15,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from . import sglang, vllm
+from ._conv1d import run_conv1d
+from ._packed import PROMPT_NAMES, count_prompts, null_slot, trimmed
 from ._patch.tracing import runs_while_tracing
 from ._runtime import place
 
@@ -118,10 +120,41 @@ def plug_into_vllm() -> None:
             _rebind(stock, _wrapped(stock, Substitute(name, ours)))
 
 
-def _sglang_prompt_wrapper(**call: Any) -> Tensor:
-    """SGLang's choice between its CUDA op and its Triton kernel. Its callers use only what it returns."""
-    defaults: dict[str, Any] = dict.fromkeys(["bias", "conv_states", "query_start_loc", "seq_lens_cpu"])
-    return sglang.causal_conv1d_fn(**defaults | call)
+def _expect_only_history(pool: Tensor | None, weight: Tensor) -> None:
+    """SGLang's two CUDA ops do not agree on where the history lies in a longer slot."""
+    if pool is not None and pool.shape[-1] != weight.shape[-1] - 1:
+        raise NotImplementedError("a slot has more columns than the history")
+
+
+@torch.no_grad()
+def _sglang_prompt_op(
+    x: Tensor,
+    weight: Tensor,
+    bias_: Tensor | None,
+    conv_states: Tensor | None,
+    query_start_loc: Tensor,
+    cache_indices: Tensor | None,
+    has_initial_state: Tensor | None,
+    silu_activation: bool,
+    pad_slot_id: int,
+) -> None:
+    """SGLang's CUDA op for prompts, which overwrites `x` and leaves the tokens of no real row as they are."""
+    _expect_only_history(conv_states, weight)
+    rows, tokens = count_prompts(x, query_start_loc), x.t()
+    run_conv1d(
+        tokens,
+        tokens,
+        weight,
+        bias_,
+        silu=silu_activation,
+        state=None if has_initial_state is None else conv_states,
+        state_out=conv_states,
+        slots=trimmed(cache_indices, rows),
+        token_offsets=query_start_loc,
+        has_history=trimmed(has_initial_state, rows),
+        null_slot=null_slot("pad_slot_id", pad_slot_id),
+        names=PROMPT_NAMES,
+    )
 
 
 def _sglang_update_op(
@@ -134,11 +167,10 @@ def _sglang_update_op(
     conv_state_indices: Tensor | None,
     pad_slot_id: int,
 ) -> None:
-    """SGLang's CUDA op, which overwrites `x`. That is vLLM's convention, if a slot is all history."""
+    """SGLang's CUDA op for decode steps, which overwrites `x` as vLLM's function does."""
     if cache_seqlens is not None:
         raise NotImplementedError("cache_seqlens is given")
-    if conv_state.shape[-1] != weight.shape[-1] - 1:
-        raise NotImplementedError("conv_state has more columns than the history")
+    _expect_only_history(conv_state, weight)
     vllm.causal_conv1d_update(
         x, conv_state, weight, bias_, silu_activation, conv_state_indices, null_block_id=pad_slot_id, out=x
     )
@@ -147,8 +179,8 @@ def _sglang_update_op(
 SGLANG_TARGETS: dict[str, Function] = {
     "sglang.kernels.ops.mamba.causal_conv1d_triton.causal_conv1d_fn": sglang.causal_conv1d_fn,
     "sglang.kernels.ops.mamba.causal_conv1d_triton.causal_conv1d_update": sglang.causal_conv1d_update,
+    "sglang.kernels.ops.mamba.causal_conv1d_fwd": _sglang_prompt_op,
     "sglang.kernels.ops.mamba.causal_conv1d_update": _sglang_update_op,
-    "sglang.srt.layers.attention.mamba.causal_conv1d.causal_conv1d_fn": _sglang_prompt_wrapper,
 }
 
 

@@ -8,7 +8,14 @@ from torch import Tensor
 
 from ._conv1d import new_output, run_conv1d
 from ._no_backward import with_backward_refused, writable
-from ._packed import ENGINE_ACTIVATIONS, count_prompts, null_slot, packed_prompts, trimmed
+from ._packed import (
+    ENGINE_ACTIVATIONS,
+    count_prompts,
+    expect_room_for_drafts,
+    null_slot,
+    packed_prompts,
+    trimmed,
+)
 from ._runtime import choose, expect_tensor, needs_gradient
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
@@ -42,7 +49,7 @@ def causal_conv1d_fn(
 
     Each row's last W - 1 tokens go to the first columns of its slot. Padding rows get zeros, and tokens that
     belong to no row are unspecified. `block_table` only schedules SGLang's kernel, and convstep always
-    validates. Any other keyword is refused. A backward pass through `y` raises.
+    validates. Any other keyword is refused, unless it is None. A backward pass through `y` raises.
 
     Args:
         x: (D, tokens) with any strides.
@@ -58,6 +65,8 @@ def causal_conv1d_fn(
     _refuse(**kwargs)
     rows = count_prompts(x, query_start_loc)
     if seq_lens_cpu is not None and block_table is None:
+        if not hasattr(seq_lens_cpu, "__len__"):
+            raise TypeError(f"seq_lens_cpu is {seq_lens_cpu!r}, expected a list of lengths")
         if len(seq_lens_cpu) > rows:
             raise ValueError(f"seq_lens_cpu has {len(seq_lens_cpu)} rows, and query_start_loc only {rows}")
         query_start_loc = trimmed(query_start_loc, len(seq_lens_cpu) + 1)
@@ -133,6 +142,8 @@ def causal_conv1d_update(
     if getattr(x, "ndim", 0) != 3 or not isinstance(x, Tensor):
         expect_tensor("x", x, 2, "(B, D) or (B, D, T)")
     expect_tensor("conv_state", conv_state, 3, "(slots, D, L)")
+    if accepted is not None:
+        expect_room_for_drafts(x, conv_state, weight)
     y = new_output(x)
     run_conv1d(
         x,

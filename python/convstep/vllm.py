@@ -9,7 +9,14 @@ from torch.autograd.graph import increment_version
 from . import _native
 from ._conv1d import KEEPS_LAYOUT, renamed
 from ._no_backward import with_backward_refused, writable
-from ._packed import ENGINE_ACTIVATIONS, count_prompts, null_slot, packed_prompts, trimmed
+from ._packed import (
+    ENGINE_ACTIVATIONS,
+    count_prompts,
+    expect_room_for_drafts,
+    null_slot,
+    packed_prompts,
+    trimmed,
+)
 from ._rehearsal import rehearsal
 from ._runtime import (
     choose,
@@ -161,6 +168,8 @@ def causal_conv1d_update(
     )
     expect_tensor("conv_state", conv_state, 3, "(slots, D, L)")
     silu = choose("activation", activation, ENGINE_ACTIVATIONS)
+    if accepted is not None and offsets is None:
+        expect_room_for_drafts(x, conv_state, weight)
     rows = _count_rows(x, slots, offsets)
     if rows is not None:
         slots, offsets = trimmed(slots, rows), trimmed(offsets, rows + 1)

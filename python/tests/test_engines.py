@@ -143,6 +143,18 @@ def test_sglang_updates_as_vllm_does_but_leaves_x_alone(device, tokens, accepted
     torch.testing.assert_close((y, pool, x), (want, want_pool, before), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(("engine", "name"), [(vllm, "num_accepted_tokens"), (sglang, "num_accept_tokens")])
+def test_a_pool_without_room_for_the_drafts_is_refused(engine, name):
+    _, weight, _, pool, *_ = batch("cpu")
+    with pytest.raises(ValueError, match=r"conv_state has 5 columns, expected at least W - 2 \+ T = 6"):
+        engine.causal_conv1d_update(normal(2, CHANNELS, 4), pool, weight, **{name: indices([1, 1], "cpu")})
+
+
+def test_sglang_names_lengths_that_are_no_list():
+    with pytest.raises(TypeError, match="seq_lens_cpu is 57"):
+        sglang.causal_conv1d_fn(*batch("cpu")[:5], 57)
+
+
 @pytest.mark.parametrize(
     "option",
     [
@@ -173,6 +185,7 @@ def test_sglang_options_that_are_refused(option):
         (sglang_prompts, {3: None}, "conv_states is None"),
         (sglang_prompts, {4: torch.zeros(3, dtype=torch.int32)}, "seq_lens_cpu has 7 rows"),
         (sglang_prompts, {"output_split_size": 5}, "output_split_size is 5"),
+        (sglang_prompts, {"output_split_size": 8.0}, "output_split_size is 8.0"),
         (sglang_prompts, {"output_split_size": 8, 2: torch.ones(16)}, "bias has 16 channels"),
         (sglang_prompts, {"pad_slot_id": "none"}, "pad_slot_id is 'none'"),
         (sglang_prompts, {"residual": True}, "residual is given"),

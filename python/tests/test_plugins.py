@@ -33,9 +33,8 @@ def causal_conv1d_update(x, conv_state, weight, bias=None, activation=None, retr
 def causal_conv1d_update(x, conv_state, weight, bias_, silu_activation, cache_seqlens, conv_state_indices,
                          pad_slot_id):
     return STOCK
-""",
-    "sglang.srt.layers.attention.mamba.causal_conv1d": """
-def causal_conv1d_fn(x, weight, bias=None, query_start_loc=None, conv_states=None, **kwargs):
+def causal_conv1d_fwd(x, weight, bias_, conv_states, query_start_loc, cache_indices, has_initial_state,
+                      silu_activation, pad_slot_id):
     return STOCK
 """,
     "sglang.srt.plugins.hook_registry": """
@@ -162,18 +161,24 @@ def test_a_vllm_with_other_conventions_is_left_alone(install, caplog, source, re
 
 
 def test_sglang_is_served_at_each_of_its_four_doors(device, install, caplog):
-    triton, op, wrapper, _ = (install(*each) for each in SGLANG.items())
+    triton, op, _ = (install(*each) for each in SGLANG.items())
     load("sglang.srt.plugins")
     x, pool, weight, bias = conv1d_data(device)
     offsets, slots, want_pool = indices([0, 2, 5], device), indices([4, -1, 0, 2, 3], device), pool.clone()
 
     want = sglang.causal_conv1d_fn(x.t(), weight, bias, want_pool, offsets, [2, 3])
-    assert_same(triton.causal_conv1d_fn(x.t(), weight, bias, pool.clone(), offsets, [2, 3]), want)
-    assert_same((wrapper.causal_conv1d_fn(x.t(), weight, bias, offsets, pool), pool), (want, want_pool))
+    assert_same(
+        (triton.causal_conv1d_fn(x.t(), weight, bias, pool, offsets, [2, 3]), pool), (want, want_pool)
+    )
+    rows, prompts = (indices([0, 2, 4], device), slots, slots >= 0), x.t().contiguous()
+    want = sglang.causal_conv1d_fn(prompts, weight, bias, want_pool, rows[0], None, *rows[1:])
+    want[:, 2:] = prompts[:, 2:]  # the op overwrites x, except in a padding row and past the last row
+    op.causal_conv1d_fwd(prompts, weight, bias, pool, *rows, True, -1)
+    assert_same((prompts, pool), (want, want_pool))
     want = sglang.causal_conv1d_update(x, want_pool, weight, bias, "silu")
     assert_same((triton.causal_conv1d_update(x, pool, weight, bias, "silu"), pool), (want, want_pool))
     want = sglang.causal_conv1d_update(x, want_pool, weight, bias, "silu", None, slots)
-    want[1] = x[1]  # the op overwrites x, except in a padding row
+    want[1] = x[1]
     op.causal_conv1d_update(x[..., None], pool, weight, bias, True, None, slots, -1)
     assert_same((x, pool), (want, want_pool))
     assert not caplog.messages
@@ -181,6 +186,7 @@ def test_sglang_is_served_at_each_of_its_four_doors(device, install, caplog):
     assert triton.causal_conv1d_update(x, pool, weight, retrieve_next_token=slots) is STOCK
     assert op.causal_conv1d_update(x[..., None], pool, weight, bias, True, slots, None, -1) is STOCK
     assert op.causal_conv1d_update(x[..., None], pool, weight[:, :2], bias, True, None, None, -1) is STOCK
-    assert wrapper.causal_conv1d_fn(x[..., None], weight) is STOCK
+    assert op.causal_conv1d_fwd(x[..., None], weight, bias, pool, None, None, None, True, -1) is STOCK
+    assert op.causal_conv1d_fwd(prompts, weight[:, :2], bias, pool, *rows, True, -1) is STOCK
     assert_same(pool, want_pool)
     assert "retrieve_next_token" in caplog.messages[0]
