@@ -101,11 +101,9 @@ static void check_handover(const kernel *k, convstep_math math) {
 
 TestSuite(cuda_tour, .init = skip_without_cuda);
 
-Test(cuda_tour, every_kernel_and_loader) {
-  CHECK_ALL(conv3d);
-  CHECK_ALL(conv1d);
-  CHECK_ALL(norm);
-}
+Test(cuda_tour, conv3d) { CHECK_ALL(conv3d); }
+Test(cuda_tour, conv1d) { CHECK_ALL(conv1d); }
+Test(cuda_tour, norms) { CHECK_ALL(norm); }
 
 /* On Hopper's first direct tile and its first tile for pairs. */
 Test(cuda_tour, stream_k) {

@@ -52,11 +52,11 @@ typedef struct conv1d_case {
   bool no_bias, no_activation, in_place, history_first, keep_padding;
   bool slots, choices, ring, speculative, ragged; /* which indices there are */
   bool bad_indices;                               /* some of which make their rows padding */
-  layout x, state, weight;
-  data_kind data;
   bool no_state, no_state_out;
   bool some_history, sequence_ids; /* whether there are these; the second leaves out both states */
   bool int64;                      /* the indices' type; has_history is otherwise bool */
+  layout x, state, weight;
+  data_kind data;
 } conv1d_case;
 
 typedef enum norm_parameters { GAMMA_ALONE, NO_PARAMETERS, GAMMA_AND_BETA, FOR_EACH_SAMPLE } norm_parameters;
