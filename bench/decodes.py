@@ -8,8 +8,8 @@ import copy
 import gc
 import itertools
 import json
-import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ import accelerate
 import convstep
 import diffusers
 import torch
-from timing import relative_error
+from timing import relative_error, whole_call
 from torch import Tensor, nn
 
 Row = dict[str, Any]
@@ -88,27 +88,9 @@ def code(vae: Any, x: Tensor) -> Any:
     return vae.encode(x).latent_dist.mean if x.shape[1] == 3 else vae.decode(x).sample
 
 
-def timed(vae: Any, x: Tensor) -> float:
-    torch.get_device_module(x.device).synchronize()
-    start = time.perf_counter()
-    code(vae, x)
-    torch.get_device_module(x.device).synchronize()
-    return time.perf_counter() - start
-
-
 def start_of(x: Tensor) -> Tensor:
     """Three latents, or the frames that make them. A stream has then met all its shapes."""
     return x[:, :, : 9 if x.shape[1] == 3 else 3]
-
-
-def measure(vae: Any, x: Tensor, runs: int) -> Row:
-    """The best of `runs` by the wall clock."""
-    is_stream = hasattr(vae, "clear_cache")
-    code(vae, start_of(x) if is_stream else x)
-    if x.is_cuda:
-        torch.cuda.reset_peak_memory_stats()
-    row = {"": min(timed(vae, x) for _ in range(runs))}
-    return row | ({"_GB": torch.cuda.max_memory_allocated() / 1e9} if x.is_cuda else {})
 
 
 def in_true_fp32(vae: Any, x: Tensor) -> Any:
@@ -139,10 +121,10 @@ def compare(name: str, task: str, mode: str, options: argparse.Namespace) -> Row
             except ValueError as error:
                 print(f"{name}: {error}")
                 continue
-        figures = measure(vae, x, options.runs)
+        code(vae, start_of(x) if hasattr(vae, "clear_cache") else x)  # to warm up
+        row |= whole_call(column, partial(code, vae), x, options.runs)
         if want is not None:
-            figures["_error"] = relative_error(code(vae, corner).cpu(), want)
-        row |= {column + suffix: float(f"{value:.4g}") for suffix, value in figures.items()}
+            row[f"{column}_error"] = float(f"{relative_error(code(vae, corner).cpu(), want):.3g}")
     return row
 
 

@@ -55,5 +55,24 @@ def graph_seconds(call: Callable[[], object]) -> float:
     return seconds(graph.replay, "cuda", flush=False)
 
 
+def whole_call(
+    name: str, call: Callable[[torch.Tensor], object], x: torch.Tensor, runs: int = 1
+) -> dict[str, float]:
+    """The best of `runs` by the wall clock, in seconds, and on a GPU the peak memory. It does not warm up."""
+    device, times = torch.get_device_module(x.device), []
+    if x.is_cuda:
+        torch.cuda.reset_peak_memory_stats()
+    for _ in range(runs):
+        device.synchronize()
+        start = time.perf_counter()
+        call(x)
+        device.synchronize()
+        times.append(time.perf_counter() - start)
+    figures = {name: min(times)} | (
+        {f"{name}_GB": torch.cuda.max_memory_allocated() / 1e9} if x.is_cuda else {}
+    )
+    return {key: float(f"{value:.4g}") for key, value in figures.items()}
+
+
 def relative_error(got: torch.Tensor, want: torch.Tensor) -> float:
     return float((got.float() - want).norm() / want.norm())
