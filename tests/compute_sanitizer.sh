@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Runs test_cuda_tour.c under compute-sanitizer. Takes the test binary and the tools.
-# racecheck needs a build with -DCMAKE_CUDA_FLAGS=-DCS_FOR_RACECHECK: see backends/cuda/hopper/ptx.cuh.
+# Runs test_cuda_tour.c under compute-sanitizer. Takes the test binary, and tools if not all four are wanted.
 # CONVSTEP_TOUR names other tests, as a Criterion filter.
 set -euo pipefail
-tests=${1:-} tools=("${2:?usage: compute_sanitizer.sh CONVSTEP_TESTS TOOL...}" "${@:3}") failed=()
+tests=${1:?usage: compute_sanitizer.sh CONVSTEP_TESTS [TOOL]...} tools=("${@:2}") failed=()
+((${#tools[@]})) || tools=(memcheck initcheck synccheck racecheck)
 PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin
 export CONVSTEP_MAX_ISA=baseline # one CPU kernel is enough to compare with
 

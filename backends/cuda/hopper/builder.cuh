@@ -78,7 +78,7 @@ private:
           transposer.skew_of(p.conv, origin, cs_stream_frame(&p.conv, origin.frame + pass.frame));
       each_box(k_block, [&](int half) {
         transposer.move(boxes.data(), halo_tiles.data(), half, skew);
-        sync_threads<kBarrier, kThreads>(); // for racecheck, as in carry()
+        sync_threads<kBarrier, kThreads>(); // not for correctness: see racecheck in docs/architecture.md
       });
       pad();
       fence_async_proxy();

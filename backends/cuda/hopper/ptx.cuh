@@ -36,16 +36,9 @@ struct Barrier {
                  : "memory");
   }
 
-  // An arrival that takes place once this thread's cp.async copies have landed. racecheck does not know the
-  // instruction, and would take every such copy for a race. So a build for it waits, and then arrives.
+  // An arrival that takes place once this thread's cp.async copies have landed.
   CS_DEVICE void arrive_after_copies() const {
-#ifdef CS_FOR_RACECHECK
-    commit_copies();
-    wait_for_copies<0>();
-    arrive_if(true);
-#else
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
-#endif
   }
 
   // Until the phase of that parity has ended.
