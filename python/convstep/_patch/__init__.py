@@ -3,11 +3,12 @@
 from contextlib import suppress
 from operator import attrgetter
 
+import torch
 from torch import nn
 
 from .._conv3d import MATH
 from .._runtime import choose
-from . import language_models, video
+from . import language_models, ranks, video
 from .families import FAMILIES
 from .report import PatchReport
 
@@ -29,16 +30,22 @@ def _root(model: object) -> tuple[str, nn.Module]:
     )
 
 
-def patch(model: object, *, math: str = "exact") -> PatchReport:
+def patch(
+    model: object, *, math: str = "exact", group: "torch.distributed.ProcessGroup | None" = None
+) -> PatchReport:
     """Serves a model's 3 x 3 x 3 convolutions, or its causal conv1d, with convstep.
 
     Args:
         model: any `torch.nn.Module`; a pipeline, whose VAE is then patched; or Wan's wrapper of its VAE.
             Patching it again replaces its patch.
         math: is passed to each conv3d step.
+        group: for diffusers' Wan and Qwen-Image autoencoders. Each of its ranks then decodes a band of rows.
+            All must call `decode` together, with the same latents, and all get the whole clip.
     """
     choose("math", math, MATH)
     name, root = _root(model)
+    if group is not None:
+        ranks.check_group(group, root)
     report = PatchReport(type(model).__name__)
     if not video.has_convolutions(root) and not language_models.has_mixers(root):
         known = ", ".join([language_models.SUPPORTED, *(each.autoencoder for each in FAMILIES)])
@@ -47,6 +54,8 @@ def patch(model: object, *, math: str = "exact") -> PatchReport:
             "and any other model with a 3x3x3 nn.Conv3d of stride 1"
         )
     video.patch(name, root, math, report)
+    if group is not None:
+        ranks.share_decodes(root, group)
     language_models.patch(name, root, report)
     return report
 

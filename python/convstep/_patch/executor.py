@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .._conv3d import causal_conv3d_cache_step
 from .._norm import group_norm_silu, norm_silu, norm_silu_as
-from . import guard, narrowing, operands, resampling, steps
+from . import bands, guard, narrowing, operands, resampling, steps
 from .descriptions import Block, Coder, Conv, Decoder, Norm, Padded, PixelNorm, Stage
 from .hooks import with_weights
 
@@ -104,6 +104,7 @@ def convolve(
         y, cache_out = _laid_out_step(conv, x, history, filter, residual if fuses_sum else None, return_cache)
         return y if residual is None or fuses_sum else y + residual, cache_out
 
+    bands.refresh(x)
     result: tuple[Tensor, Tensor | None] = with_weights(conv.entered, step, x, residual)
     return result
 
@@ -125,6 +126,7 @@ def convolve_whole(layer: Conv | Padded, x: Tensor) -> Any:
 def convolve_frames(conv: Conv, frames: Tensor) -> Tensor:
     """A 3 x 3 convolution of (N, C, H, W)."""
     module = conv.module
+    bands.refresh(frames)
     x, weight, bias = operands.autocast(frames.unsqueeze(2), module.weight.unsqueeze(2), module.bias)
     y, _ = causal_conv3d_cache_step(
         x, None, weight, bias, padding=conv.padding, return_cache=False, math=module._convstep.math
@@ -243,7 +245,7 @@ def run_decoder(decoder: Decoder, x: Tensor, body: Callable[[Tensor], Tensor], s
     with guard.holding(guard.coder_seal(decoder.module)):
         x = body(step(decoder.first, x, None))
         x = _activate(decoder.last, x)
-        x = step(decoder.last.conv, x, None)
+        x = bands.join(step(decoder.last.conv, x, None))
     return x.contiguous(memory_format=_stock_layout(decoder.last.conv.module.weight))
 
 

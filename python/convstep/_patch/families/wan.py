@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import describe, executor, resampling
+from .. import bands, describe, executor, resampling
 from ..descriptions import Block, Conv, Decoder, Family, PixelNorm, Resampler, Rule, Trial
 from .common import BLOCK, DECODER, DOWNSAMPLING, SHORTCUT, STOCK_ENCODER
 
@@ -135,9 +135,10 @@ def _decoder_forward(
     position = {} if first_chunk is None else {"first_chunk": first_chunk}  # it came with Wan 2.2
 
     def body(x: Any) -> Any:
-        x = decoder.module.mid_block(x, feat_cache=feat_cache, feat_idx=index)
+        # The middle block's attention spans the frame, so ranks can share only what follows it.
+        x = bands.split(decoder.module.mid_block(x, feat_cache=feat_cache, feat_idx=index))
         for block in decoder.module.up_blocks:
-            x = block(x, feat_cache=feat_cache, feat_idx=index, **position)
+            x = bands.trim(block(x, feat_cache=feat_cache, feat_idx=index, **position))
         return x
 
     return executor.run_decoder(decoder, x, body, cached_step(feat_cache, index))
