@@ -51,7 +51,8 @@ Test(large, conv1d_state) { check_in_place(conv1d_trial(&(conv1d_case){65537, 11
 Test(large, conv1d_far_slots_and_rows) {
   check_in_place(conv1d_trial(&(conv1d_case){5, 64, .slots = true, .state = FAR}));
   check_in_place(conv1d_trial(&(conv1d_case){5, 64, .x = FAR}));
-  check_in_place(conv1d_trial(&(conv1d_case){5, 64, 40, .x = FAR, .state = FAR}));
+  check_in_place(conv1d_trial(&(conv1d_case){5, 64, 40, .x = FAR}));
+  check_in_place(conv1d_trial(&(conv1d_case){5, 64, 40, .state = FAR}));
 }
 
 Test(large, norm_strides) {
