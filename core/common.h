@@ -35,4 +35,10 @@ CS_INLINE int cs_dtype_bytes(convstep_dtype dtype) {
   return dtype == CONVSTEP_I64 ? 8 : dtype == CONVSTEP_BOOL ? 1 : cs_element_bytes(dtype);
 }
 
+/* `elements` on from an operand that may be left out. For planning, which takes any address and reads none:
+ * an integer may pass the end of memory, and a pointer may not. */
+CS_INLINE void *cs_skip(const void *data, convstep_dtype dtype, int64_t elements) {
+  return data ? (void *)((uintptr_t)data + (uintptr_t)(elements * cs_element_bytes(dtype))) : NULL;
+}
+
 #endif

@@ -111,8 +111,8 @@ CS_INLINE cs_volume cs_phase_view(cs_volume v, convstep_dtype dtype, int doubled
     }
     phase >>= doubled >> axis & 1;
   }
-  void *data = v.data ? (char *)v.data + first * cs_element_bytes(dtype) : NULL;
-  const cs_volume view = {data, v.batch, v.channel, strides[2], strides[1], strides[0]};
+  const cs_volume view = {
+      cs_skip(v.data, dtype, first), v.batch, v.channel, strides[2], strides[1], strides[0]};
   return view;
 }
 

@@ -6,9 +6,8 @@ static cs_problem phase_of_shuffle(const cs_problem *whole, int phase) {
   p->weight.out_channels /= cs_count_phases(p->shuffled);
   p->out_channels = p->weight.out_channels;
   const int64_t first_filter = phase * p->out_channels;
-  p->weight.view.data = cs_element_at(&p->weight.view, p->weight.dtype, (cs_coord){first_filter}, 0);
-  if (p->bias)
-    p->bias = (const char *)p->bias + first_filter * p->bias_stride * cs_element_bytes(p->bias_dtype);
+  p->weight.view.data = cs_skip(p->weight.view.data, p->weight.dtype, first_filter * p->weight.view.batch);
+  p->bias = cs_skip(p->bias, p->bias_dtype, first_filter * p->bias_stride);
   p->y = cs_phase_view(p->y, p->y_dtype, p->shuffled, 0, phase);
   p->residual = cs_phase_view(p->residual, p->weight.dtype, p->shuffled, p->small_residual, phase);
   if (phase > 0)

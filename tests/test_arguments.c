@@ -374,6 +374,22 @@ Test(arguments, a_plan_holds_once_the_tensors_are_allocated) {
     }
 }
 
+/* A plan reads no memory. Under UBSan, this shows that no pointer is stepped past the last address. */
+Test(arguments, a_plan_takes_any_address) {
+  convstep_conv3d_args a = {sizeof a,
+                            .x = nowhere(5, (int64_t[]){1, 8, 1, 4, 4}),
+                            .weight = nowhere(5, (int64_t[]){32, 8, 3, 3, 3}),
+                            .bias = nowhere(1, (int64_t[]){32}),
+                            .y = nowhere(5, (int64_t[]){1, 8, 1, 8, 8}),
+                            .shuffle = {1, 2, 2}};
+  a.weight.data = a.bias.data = a.y.data = (void *)(UINTPTR_MAX - 1);
+  EACH_KERNEL(k, CONVSTEP_CONV3D) {
+    convstep_plan plan = {sizeof plan};
+    if (takes_every_step(k))
+      cr_expect_eq(convstep_conv3d_plan(k->context, &a, &plan), CONVSTEP_OK, "%s", convstep_last_error());
+  }
+}
+
 /* Asked before anything is allocated, for layers far larger than this machine could run. */
 Test(arguments, workspace_stays_within_the_packed_weights_and_64_mb) {
   const int64_t layers[][6] = {{1, 96, 96, 4, 720, 1280},

@@ -97,9 +97,7 @@ static bool fold_rows(const cs_conv1d *p, cs_conv1d_params *folded) {
 static void skip_rows(cs_conv1d *p, int64_t rows) {
   cs_channels *const tensors[] = {&p->x, &p->y, &p->state, &p->state_out};
   for (int i = 0; i < CS_COUNT(tensors); i++)
-    if (tensors[i]->data) /* a plan may be asked for before they are allocated */
-      tensors[i]->data =
-          (char *)tensors[i]->data + rows * tensors[i]->outer * cs_element_bytes(tensors[i]->dtype);
+    tensors[i]->data = cs_skip(tensors[i]->data, tensors[i]->dtype, rows * tensors[i]->outer);
   p->rows -= rows;
 }
 
