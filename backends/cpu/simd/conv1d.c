@@ -1,9 +1,10 @@
 /* conv1d decoding on a span of channels. The common decode step has one fused loop, which takes a word's two
- * channels apart by shifts alone. Everything else goes column by column through small arrays. Both go
- * through convolve() and silu(), so they give the same bits. */
+ * channels apart without moving either to another lane. Everything else goes column by column through small
+ * arrays. Both go through convolve() and silu(), so they give the same bits. */
 #include "column.h"
+#include "decode_state.h"
 
-enum { LAG = CS_DECODE_TAPS - 1, BIAS = CS_DECODE_TAPS, PAIR = 2 * LANES, PART = 256 };
+enum { BIAS = CS_DECODE_TAPS, PART = 256 };
 
 /* One vector of channels: its taps, of which fewer than four are the last ones, and then its bias. */
 typedef struct {
@@ -78,40 +79,6 @@ static void step_any(const cs_conv1d *p, filter *filters, int64_t first_row, int
 
 /* ---- The common decode step ---- */
 
-/* Three and LANES have no common factor, so every third word of three vectors has a lane of its own:
- * two blends collect them, and one permutation puts them in order. */
-#define BLEND_THIRDS(lane, vector_and_phase) (((vector_and_phase) + (lane)) % 3 ? (lane) : LANES + (lane))
-#define SPREAD_OF(lane, phase) ((3 * (lane) + (phase)) % LANES)
-#define THIRD_OF(v, phase)                                                                                   \
-  SHUFFLE(words, SHUFFLE(words, (v)[0], (v)[1], EACH_LANE(BLEND_THIRDS, LANES + 3 - (phase))), (v)[2],       \
-          EACH_LANE(BLEND_THIRDS, 2 * LANES + 3 - (phase)))
-#define IN_ORDER(value, phase) SHUFFLE(words, value, value, EACH_LANE(SPREAD_OF, phase))
-
-FORCE_INLINE void split_thirds(words v[3]) {
-  const words first = THIRD_OF(v, 0), second = THIRD_OF(v, 1), third = THIRD_OF(v, 2);
-  v[0] = IN_ORDER(first, 0);
-  v[1] = IN_ORDER(second, 1);
-  v[2] = IN_ORDER(third, 2);
-}
-
-/* An interleaved state moves on by one element, and every third element is then the token's. Those keep their
- * half of a word: (a1 a2) (xa b1) (b2 xb). */
-#define TOKEN_WORD(lane, index) (((index)*LANES + (lane)) / 3)
-#define TOKEN_BITS(lane, index)                                                                              \
-  (((index)*LANES + (lane)) % 3 == 0 ? 0 : ((index)*LANES + (lane)) % 3 == 1 ? 0xffff : -0x10000)
-#define WITH_TOKEN(moved, token, index)                                                                      \
-  choose((ints){EACH_LANE(TOKEN_BITS, index)}, SHUFFLE(words, token, token, EACH_LANE(TOKEN_WORD, index)),   \
-         moved)
-#define NEXT_LANE(lane, unused) (((lane) + 1) % LANES)
-
-FORCE_INLINE void move_on(words moved[LAG], const uint16_t *state, words token) {
-  /* Loading this one from an element further on would pass the state's end. */
-  const words last = load(state + (ptrdiff_t)2 * PAIR);
-  moved[0] = WITH_TOKEN(load(state + 1), token, 0);
-  moved[1] = WITH_TOKEN(load(state + PAIR + 1), token, 1);
-  moved[2] = WITH_TOKEN(last >> 16 | SHUFFLE(words, last, last, EACH_LANE(NEXT_LANE, 0)) << 16, token, 2);
-}
-
 typedef struct {
   const uint16_t *x, *state;
   uint16_t *y, *state_out;
@@ -139,25 +106,11 @@ enum { PAIRS = LANES == 8 ? 2 : 1, ROUND = PAIRS * PAIR };
 FORCE_INLINE void advance_pair(floats sums[2], words moved[LAG], const filter *filters, const uint16_t *x,
                                const uint16_t *state, form f) {
   const words token = load(x);
-  words v[LAG];
-  UNROLL
-  for (int i = 0; i < LAG; i++)
-    v[i] = load(state + i * f.from_step);
-  moved[0] = v[1];
-  moved[1] = v[2];
-  moved[2] = token;
-  /* For the channels a and b of a word, an interleaved state is (a0 a1) (a2 b0) (b1 b2). */
-  if (f.interleaved) {
-    move_on(moved, state, token);
-    split_thirds(v);
-  }
   floats even[CS_DECODE_TAPS], odd[CS_DECODE_TAPS];
-  UNROLL
-  for (int tap = 0; tap < LAG; tap++) {
-    const int a = f.interleaved ? tap : 2 * tap, b = f.interleaved ? LAG + tap : 2 * tap + 1;
-    even[tap] = widen_half(v[a / 2], a % 2, f.dtype);
-    odd[tap] = widen_half(v[b / 2], b % 2, f.dtype);
-  }
+  if (f.interleaved)
+    shift_interleaved(even, odd, moved, state, token, f.dtype);
+  else
+    shift_planar(even, odd, moved, state, f.from_step, token, f.dtype);
   even[LAG] = widen_half(token, false, f.dtype);
   odd[LAG] = widen_half(token, true, f.dtype);
   sums[0] = convolve(&filters[0], even, CS_DECODE_TAPS);
