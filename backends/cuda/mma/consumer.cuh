@@ -135,7 +135,8 @@ private:
       for (int k = 0; k < 2 * kWarpRows; k++)
         multiply_add<Type>(sums[slice][k % kWarpRows][k / kWarpRows], rows[k % kWarpRows + tap],
                            w.word[k / kWarpRows * 2], w.word[k / kWarpRows * 2 + 1]);
-      if (Slices == kWarpSlices && i % 2 && tap + 1 < CS_FILTER_SIDE) // the last tap has no row left to load
+      // One fence for each row that is still to load. Any more cost time.
+      if (Slices == kWarpSlices && slice == 1 && tap + 1 < CS_FILTER_SIDE)
         scheduling_fence();
     }
   }
