@@ -9,7 +9,7 @@ target_include_directories(convstep_tests SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
 target_link_libraries(convstep_tests PRIVATE convstep_harness PkgConfig::CRITERION ${CMAKE_DL_LIBS})
 
 if(CONVSTEP_CUDA) # the planners need the toolkit's headers, but no GPU
-  target_sources(convstep_tests PRIVATE test_hopper_plan.c test_mma_plan.c test_staged_plan.c)
+  target_sources(convstep_tests PRIVATE test_hopper_plan.c test_mma_plan.c test_prompt_plan.c test_staged_plan.c)
   target_include_directories(convstep_tests SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 endif()
 

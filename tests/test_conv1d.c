@@ -64,6 +64,10 @@ static const struct {
     CASE(40, 21, 160, .ragged = true, .slots = true, .some_history = true, .x = TRANSPOSED),
     CASE(40, 16, 3, SERVING, .ragged = true, .some_history = true, .taps = 8),
     CASE(1100, 8, 3, .ragged = true, .no_state = true),
+    /* Packed and contiguous along time, but too long or too few for bundles. */
+    CASE(12, 9, 4000, .ragged = true, .slots = true, .bad_indices = true, .some_history = true,
+         .x = TRANSPOSED),
+    CASE(1, 21, 300, .ragged = true, .x = TRANSPOSED),
 };
 
 Test(conv1d, cases) {

@@ -59,6 +59,7 @@ static const conv1d_case conv1d_cases[] = {
     {2, 7, 70, .x = CHANNELS_LAST, .x_dtype = CONVSTEP_F32},
     {2, 7, 301, .in_place = true},
     {20, 21, 301, SERVING, .ragged = true, .some_history = true, .x = TRANSPOSED},
+    {3, 7, 4001, .ragged = true, .slots = true, .some_history = true, .x = TRANSPOSED},
     {7, 7, 301, .ragged = true, .x = TRANSPOSED, .no_state = true, .taps = 8}};
 
 #define LAST .x = CHANNELS_LAST, .y = CHANNELS_LAST

@@ -7,7 +7,7 @@ namespace {
 // A group of lanes takes a channel, and each lane a vector of it at a time. The values before a vector come
 // from the lane before, so no thread reads a token that another writes. The group's first lane has the window
 // between turns. It begins by walking to the first aligned address, token by token.
-template <class Type, int Taps>
+template <class Type, int Taps, bool MayBePacked>
 __global__ __launch_bounds__(CS_CONV1D_THREADS,
                              Taps == CS_DECODE_TAPS ? 8
                              : sizeof(typename Type::Bits) == 2
@@ -18,8 +18,8 @@ __global__ __launch_bounds__(CS_CONV1D_THREADS,
   constexpr int kLag = Taps - 1, kInFlight = 32 / sizeof(Vector), kPerAccess = alignof(Vector) / sizeof(Bits);
   cs_conv1d p = assuming<Taps>(k.conv);
   p.x.inner = p.y.inner = 1;
-  if constexpr (Taps == CS_DECODE_TAPS)
-    p.token_offsets = {}; // such rows are bundled
+  if constexpr (!MayBePacked)
+    p.token_offsets = {};
   const int lanes = 1 << k.lane_shift, lane = threadIdx.x & (lanes - 1), turn = lanes * kBatch;
   const int channel = place_of_block(k).slab * (blockDim.x >> k.lane_shift) + (threadIdx.x >> k.lane_shift);
   wait_for_earlier_kernels();
@@ -103,8 +103,9 @@ __global__ __launch_bounds__(CS_CONV1D_THREADS,
 template <class Type> PromptKernel kernel_for(const cs_prompt_params &k) {
   if constexpr (Type::kDtype != CONVSTEP_F32)
     if (k.usual)
-      return along_time<Type, CS_DECODE_TAPS>;
-  return along_time<Type, CS_MAX_TAPS>;
+      return k.conv.token_offsets.data ? along_time<Type, CS_DECODE_TAPS, true>
+                                       : along_time<Type, CS_DECODE_TAPS, false>;
+  return along_time<Type, CS_MAX_TAPS, true>;
 }
 
 } // namespace

@@ -65,7 +65,7 @@ static int64_t cut_rows(const cs_device *device, cs_prompt_params *k) {
   if (k->along_time) {
     const int walk = walk_shift(device, k, 64);
     k->lane_shift = (int)cs_clamp(ceil_log2(mean_length(p)) - walk, 2, WARP_SHIFT);
-    k->part_shift = k->lane_shift + walk + packed;
+    k->part_shift = k->lane_shift + walk;
     k->slabs = cs_make_divisor(cs_ceil_div(p->channels, k->threads >> k->lane_shift));
   } else {
     k->lane_shift = (int)cs_min(ceil_log2(p->channels / k->width), BLOCK_SHIFT);
@@ -80,8 +80,11 @@ static int64_t cut_rows(const cs_device *device, cs_prompt_params *k) {
     k->part_shift = CS_WHOLE_ROWS;
   k->searches = packed && !whole_rows;
   k->parts = cs_make_divisor(cs_ceil_div(p->tokens, 1 << k->part_shift));
-  k->adjacent_parts = k->along_time && !packed ? k->parts : cs_make_divisor(1);
-  return k->searches ? p->rows + (p->tokens >> k->part_shift) : p->rows * k->parts.value;
+  const int64_t parts = k->searches ? p->rows + (p->tokens >> k->part_shift) : p->rows * k->parts.value;
+  /* Blocks that run at the same time should touch neighbouring memory. */
+  const int64_t along_a_channel = k->searches ? cs_min(parts, INT_MAX) : packed ? 1 : k->parts.value;
+  k->adjacent_parts = cs_make_divisor(k->along_time ? along_a_channel : 1);
+  return parts;
 }
 
 /* The same for bundles. Only the device knows their lengths. So most should fit one round, and each gets
@@ -110,7 +113,9 @@ static const char *plan(const convstep_context *context, const cs_kernel *kernel
   if (!context->forced_kernel && cs_can_stream(p) && mean_length(p) < SHORTEST_PROMPT)
     return "the rows are short";
   cs_prompt_params k = choose_kernel(p);
-  const bool bundles = k.along_time && k.usual && p->token_offsets.data;
+  /* A long row pays for its own start, and is then quicker alone. */
+  const bool bundles = k.along_time && k.usual && p->token_offsets.data && p->rows > 1 &&
+                       (mean_length(p) < CS_BUNDLE_TOKENS || p->x.data == p->y.data);
   const int64_t parts = (bundles ? cut_bundles : cut_rows)(context->state, &k);
   if (parts > INT_MAX / k.slabs.value)
     return "the step needs more than 2^31 blocks";
