@@ -48,13 +48,16 @@ static convstep_status decode(const reader *r, const convstep_context *context,
   return run(r, context, a);
 }
 
-PyObject *conv1d_decode_step(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
-  reader r = {arguments, arguments + count};
+static PyObject *read_and_decode(reader r) {
   convstep_conv1d_args a = {.struct_size = sizeof a};
   const convstep_context *context = take_inputs(&r, &a);
   a.y = take_new_output(&r, "y");
   a.state_out = take_new_output(&r, "state_out");
   return r.failed ? NULL : finish(decode(&r, context, &a));
+}
+
+PyObject *conv1d_decode_step(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+  return read_and_decode((reader){arguments, arguments + count});
 }
 
 /* Engines keep indices in buffers for the largest batch. The library refuses what else is amiss. */
@@ -95,9 +98,9 @@ static bool take_again(reader *r, PyObject *const *place) {
   return !r->failed && r->next < r->end && *r->next == *place && take(r);
 }
 
-PyObject *conv1d(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+static PyObject *read_and_step(reader r) {
   enum { X = 2, STATE };
-  reader r = {arguments, arguments + count};
+  PyObject *const *arguments = r.next;
   convstep_conv1d_args a = {.struct_size = sizeof a, .has_null_slot = true};
   const convstep_context *context = take_inputs(&r, &a);
   const int64_t flags = take_integer(&r);
@@ -121,6 +124,10 @@ PyObject *conv1d(PyObject *module, PyObject *const *arguments, Py_ssize_t count)
   return r.failed ? NULL : finish(run_as(flags, &r, context, &a));
 }
 
+PyObject *conv1d(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+  return read_and_step((reader){arguments, arguments + count});
+}
+
 /* ---- Shortcuts, for the calls that decoding makes for each layer and token ---- */
 
 static bool succeeds(PyObject *result) {
@@ -131,13 +138,15 @@ static bool succeeds(PyObject *result) {
 PyObject *try_decode_step(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
   enum { X, STATE, WEIGHT, BIAS, COUNT };
   shortcut s;
-  DLTensor state;
-  if (!open_shortcut(&s, arguments, count) || count != COUNT || !look_at(arguments[STATE], &state))
+  if (!open_shortcut(&s, arguments, count) || count != COUNT)
     return close_shortcut(&s, NULL);
-  PyObject *y = empty_like(s.x, &s.view), *state_out = y ? empty_like(arguments[STATE], &state) : NULL;
-  PyObject *const step[] = {s.context,         s.stream,        s.x, arguments[STATE],
-                            arguments[WEIGHT], arguments[BIAS], y,   state_out};
-  const bool ran = state_out && succeeds(conv1d_decode_step(module, step, CS_COUNT(step)));
+  PyObject *allocator = allocator_for(s.seen[X].view.device); /* a state on another device is refused */
+  PyObject *y = empty_like(&s.seen[X], allocator),
+           *state_out = y ? empty_like(&s.seen[STATE], allocator) : NULL;
+  PyObject *const step[] = {s.context,       s.stream, arguments[X], arguments[STATE], arguments[WEIGHT],
+                            arguments[BIAS], y,        state_out};
+  const bool ran =
+      state_out && succeeds(read_and_decode((reader){step, step + CS_COUNT(step), .seen = s.seen}));
   PyObject *result = ran ? PyTuple_Pack(2, y, state_out) : NULL;
   Py_XDECREF(y);
   Py_XDECREF(state_out);
@@ -145,29 +154,27 @@ PyObject *try_decode_step(PyObject *module, PyObject *const *arguments, Py_ssize
 }
 
 /* Null for an `x` of another type than the pool, whose copy is left to the long way. */
-static PyObject *output_of_update(const shortcut *s, bool is_new, PyObject *pool, PyObject *out) {
-  DLTensor stored;
+static PyObject *output_of_update(const seen_tensor *x, const seen_tensor *pool, bool is_new, PyObject *out) {
   if (is_new || out != Py_None)
-    return is_new ? empty_like(s->x, &s->view) : Py_NewRef(out);
-  const bool overwrites = look_at(pool, &stored) && stored.dtype.code == s->view.dtype.code &&
-                          stored.dtype.bits == s->view.dtype.bits;
-  return overwrites ? Py_NewRef(s->x) : NULL;
+    return is_new ? empty_like(x, allocator_for(x->view.device)) : Py_NewRef(out);
+  const DLDataType given = x->view.dtype, stored = pool->view.dtype;
+  return stored.code == given.code && stored.bits == given.bits ? Py_NewRef(x->object) : NULL;
 }
 
 PyObject *try_update(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
   enum { X, POOL, WEIGHT, BIAS, OUT, FLAGS, OPTIONS };
   enum { STEP_OPTIONS = 9, MOST_OPTIONS = 8 }; /* where conv1d() has them, and their number */
   shortcut s;
-  if (!open_shortcut(&s, arguments, count) || count < OPTIONS || count > OPTIONS + MOST_OPTIONS ||
-      arguments[POOL] == Py_None)
+  if (!open_shortcut(&s, arguments, count) || count < OPTIONS || count > OPTIONS + MOST_OPTIONS)
     return close_shortcut(&s, NULL);
   const bool is_new = PyLong_AsLong(arguments[FLAGS]) & NEW_Y;
-  PyObject *pool = arguments[POOL], *y = output_of_update(&s, is_new, pool, arguments[OUT]);
+  PyObject *pool = arguments[POOL], *y = output_of_update(&s.seen[X], &s.seen[POOL], is_new, arguments[OUT]);
   PyObject *step[STEP_OPTIONS + MOST_OPTIONS] = {
-      s.context, s.stream, s.x, pool, arguments[WEIGHT], arguments[BIAS], arguments[FLAGS], y, pool};
+      s.context, s.stream, arguments[X], pool, arguments[WEIGHT], arguments[BIAS], arguments[FLAGS], y, pool};
   for (int i = OPTIONS; i < count; i++)
     step[STEP_OPTIONS + i - OPTIONS] = arguments[i];
-  const bool ran = y && succeeds(conv1d(module, step, STEP_OPTIONS + count - OPTIONS));
+  const bool ran =
+      y && succeeds(read_and_step((reader){step, step + STEP_OPTIONS + count - OPTIONS, .seen = s.seen}));
   if (!ran || !note_writes(pool, is_new ? NULL : y))
     Py_CLEAR(y);
   return close_shortcut(&s, y);

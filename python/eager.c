@@ -1,5 +1,4 @@
-/* Each question to PyTorch costs about 50 ns, and Python would double that.
- */
+/* Each question to PyTorch costs 50 to 100 ns, and Python would double that. */
 #include "eager.h"
 
 #include "common.h"
@@ -10,6 +9,7 @@ static struct {
   PyObject *parameter, *forward_ad, *current_level, *is_grad_enabled, *empty_like, *increment_version;
   PyObject *empty_on_cuda, *empty_on_cpu;             /* Inductor's, which skip the dispatcher */
   PyObject *is_neg, *requires_grad, *is_meta, *dtype; /* Tensor's own descriptors */
+  PyObject *current_stream, *current_device;
   PyObject *observers[4]; /* each returns something true while a mode or a tracer is on */
 } torch;
 
@@ -80,7 +80,7 @@ static bool is_ordinary(PyObject *object) {
   return Py_TYPE(object) == tensor_type || (PyObject *)Py_TYPE(object) == torch.parameter;
 }
 
-bool look_at(PyObject *object, DLTensor *view) {
+static bool look_at(PyObject *object, DLTensor *view) {
   const bool is_dense = is_ordinary(object) && exchange->dltensor_from_py_object_no_sync(object, view) == 0;
   if (!is_dense)
     PyErr_Clear();
@@ -112,18 +112,25 @@ static bool is_forced(void) {
   return choice != Py_None;
 }
 
+/* Calls a function that a PyTorch without CUDA lacks, and which is therefore looked up at its first use. */
+static PyObject *ask_cuda(PyObject **function, const char *name, PyObject *argument) {
+  return *function || find(function, "torch._C", name)
+             ? PyObject_CallFunctionObjArgs(*function, argument, NULL)
+             : NULL;
+}
+
 /* Not DLPack's current_work_stream: that gives the null stream once a PrivateUse1 backend is registered. */
 static PyObject *current_cuda_stream(int device) {
-  static PyObject *function; /* which a PyTorch without CUDA lacks */
-  return function || find(&function, "torch._C", "_cuda_getCurrentRawStream")
-             ? PyObject_CallFunction(function, "i", device)
-             : NULL;
+  PyObject *index = PyLong_FromLong(device);
+  PyObject *stream = index ? ask_cuda(&torch.current_stream, "_cuda_getCurrentRawStream", index) : NULL;
+  Py_XDECREF(index);
+  return stream;
 }
 
 /* As place() does, which a CUDA device needs only once. */
 static bool find_place(shortcut *s) {
   static PyObject *cuda_contexts[MOST_DEVICES];
-  const DLDevice device = s->view.device;
+  const DLDevice device = s->seen[0].view.device;
   PyObject **known = device.device_type == kDLCUDA && device.device_id < MOST_DEVICES
                          ? &cuda_contexts[device.device_id]
                          : NULL;
@@ -132,7 +139,7 @@ static bool find_place(shortcut *s) {
     s->stream = current_cuda_stream(device.device_id);
     return s->stream;
   }
-  PyObject *pair = PyObject_CallFunctionObjArgs(package.place, s->x, NULL);
+  PyObject *pair = PyObject_CallFunctionObjArgs(package.place, s->seen[0].object, NULL);
   if (!pair)
     return false;
   s->context = Py_NewRef(PyTuple_GetItem(pair, 0));
@@ -144,8 +151,13 @@ static bool find_place(shortcut *s) {
 }
 
 bool open_shortcut(shortcut *s, PyObject *const *values, Py_ssize_t count) {
-  *s = (shortcut){count > 0 ? values[0] : NULL};
-  return is_plain_call(values, count) && !is_forced() && look_at(s->x, &s->view) && find_place(s);
+  *s = (shortcut){0};
+  bool opens = count >= SEEN_TENSORS && is_plain_call(values, count) && !is_forced();
+  for (int i = 0; opens && i < SEEN_TENSORS; i++) {
+    s->seen[i].object = values[i];
+    opens = look_at(values[i], &s->seen[i].view);
+  }
+  return opens && find_place(s);
 }
 
 PyObject *close_shortcut(const shortcut *s, PyObject *result) {
@@ -167,17 +179,11 @@ bool note_writes(PyObject *tensor, PyObject *another) {
 
 /* ---- New tensors ---- */
 
-static long current_cuda_device(void) {
-  static PyObject *function; /* which a PyTorch without CUDA lacks */
-  return number_of(function || find(&function, "torch._C", "_cuda_getDevice") ? PyObject_CallNoArgs(function)
-                                                                              : NULL);
-}
-
-/* What makes a tensor on that device at once, or null. It takes sizes, strides and a dtype. */
-static PyObject *allocator_for(DLDevice device) {
-  if (device.device_type == kDLCUDA)
-    return current_cuda_device() == device.device_id ? torch.empty_on_cuda : NULL;
-  return device.device_type == kDLCPU ? torch.empty_on_cpu : NULL;
+PyObject *allocator_for(DLDevice device) {
+  if (device.device_type != kDLCUDA)
+    return device.device_type == kDLCPU ? torch.empty_on_cpu : NULL;
+  const long current = number_of(ask_cuda(&torch.current_device, "_cuda_getDevice", NULL));
+  return current == device.device_id ? torch.empty_on_cuda : NULL;
 }
 
 static PyObject *tuple_of(const int64_t *numbers, int count) {
@@ -207,11 +213,11 @@ static bool is_contiguous(const DLTensor *tensor) {
   return contiguous || elements == 0;
 }
 
-PyObject *empty_like(PyObject *x, const DLTensor *view) {
-  PyObject *allocator = is_contiguous(view) ? allocator_for(view->device) : NULL;
-  if (!allocator)
-    return PyObject_CallFunctionObjArgs(torch.empty_like, x, NULL);
-  PyObject *dtype = get(torch.dtype, x);
+PyObject *empty_like(const seen_tensor *x, PyObject *allocator) {
+  const DLTensor *view = &x->view;
+  if (!allocator || !is_contiguous(view))
+    return PyObject_CallFunctionObjArgs(torch.empty_like, x->object, NULL);
+  PyObject *dtype = get(torch.dtype, x->object);
   PyObject *result = dtype ? allocate(allocator, view->ndim, view->shape, view->strides, dtype) : NULL;
   Py_XDECREF(dtype);
   return result;

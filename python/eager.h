@@ -14,8 +14,7 @@ PyObject *try_empty(PyObject *module, PyObject *arguments);
 
 /* A shortcut makes a whole call from the extension, if its values are plain and no kernel is forced. */
 typedef struct shortcut {
-  PyObject *x; /* the first value */
-  DLTensor view;
+  seen_tensor seen[SEEN_TENSORS]; /* the first values: x and its state */
   PyObject *context, *stream;
 } shortcut;
 
@@ -26,11 +25,11 @@ bool open_shortcut(shortcut *s, PyObject *const *values, Py_ssize_t count);
  * refusal, which comes before any write: the long way meets it again, and words it for the user. */
 PyObject *close_shortcut(const shortcut *s, PyObject *result);
 
-/* Whether it is a dense Tensor or Parameter. Sets no exception. */
-bool look_at(PyObject *object, DLTensor *view);
+/* What makes a tensor on that device at once, or null. It takes sizes, strides and a dtype. */
+PyObject *allocator_for(DLDevice device);
 
-/* PyTorch's function, for a plain tensor that has been looked at. */
-PyObject *empty_like(PyObject *x, const DLTensor *view);
+/* PyTorch's function. The allocator may be null. */
+PyObject *empty_like(const seen_tensor *x, PyObject *allocator);
 
 /* So that autograd refuses a saved copy that has been overwritten. `another` may be null. */
 bool note_writes(PyObject *tensor, PyObject *another);

@@ -158,12 +158,21 @@ static bool check_rank(const char *name, PyObject *object, int rank) {
          refuse(PyExc_ValueError, "%s has %S dimensions, which no argument has", name, object, "ndim");
 }
 
+static bool export_tensor(const reader *r, PyObject *object, DLTensor *tensor) {
+  for (int i = 0; r->seen && i < SEEN_TENSORS; i++)
+    if (r->seen[i].object == object) {
+      *tensor = r->seen[i].view;
+      return true;
+    }
+  return exchange->dltensor_from_py_object_no_sync(object, tensor) == 0;
+}
+
 static bool read_tensor(reader *r, const char *name, PyObject *object, bool is_new, convstep_tensor *view) {
   DLTensor tensor;
   if (!PyObject_TypeCheck(object, tensor_type))
     return refuse(PyExc_TypeError, "%s is a %S, expected a torch.Tensor", name, (PyObject *)Py_TYPE(object),
                   "__name__");
-  if (exchange->dltensor_from_py_object_no_sync(object, &tensor) != 0)
+  if (!export_tensor(r, object, &tensor))
     return refuse(PyExc_ValueError, "%s, on %S, is no dense tensor in memory", name, object, "device");
   if (!r->first_tensor) {
     r->first_tensor = object;

@@ -8,6 +8,13 @@
 
 #include "convstep.h"
 
+/* A tensor that has been exported, which takes long enough not to do it twice. */
+typedef struct seen_tensor {
+  PyObject *object;
+  DLTensor view;
+} seen_tensor;
+enum { SEEN_TENSORS = 2 };
+
 /* The arguments of a call, which are taken in order. After a failure nothing more is read. */
 typedef struct reader {
   PyObject *const *next, *const *end;
@@ -15,6 +22,7 @@ typedef struct reader {
   bool rehearses; /* the context was None: tensors are Outlines, and the call only checks them */
   PyObject *first_tensor;
   DLDevice device;
+  const seen_tensor *seen; /* SEEN_TENSORS of them, or null */
 } reader;
 
 /* Once, before all else. */
