@@ -76,10 +76,9 @@ static double winograd_cycles(const cs_processor *processor, const cs_conv3d_job
   const double moving =
       ((w->frames + taps - 1) * span * inputs + w->frames * w->side * outputs) * columns * MOVING / 2;
   /* Each doubling of the scratch past half of L2, which the core's other thread may share, holds up the
-   * multiplies. The rates are for one vector of 16, on Zen 5 and on a Xeon with AMX. */
+   * multiplies. The rate is for one vector of 16, and suits both Zen 5 and a Xeon with AMX. */
   const double doublings = fmax(log2(8.0 * (double)job->scratch_words / (double)processor->l2_bytes), 0);
-  const double spilling =
-      doublings * (processor->is_zen ? 0.05 : 0.3) * rows * modes * taps * job->blocks * outputs;
+  const double spilling = doublings * 0.05 * rows * modes * taps * job->blocks * outputs;
   return multiplying + filters + pixels + moving + spilling + weight_cycles(job);
 }
 
