@@ -35,8 +35,8 @@ CS_INLINE int cs_dtype_bytes(convstep_dtype dtype) {
   return dtype == CONVSTEP_I64 ? 8 : dtype == CONVSTEP_BOOL ? 1 : cs_element_bytes(dtype);
 }
 
-/* `elements` on from an operand that may be left out. For planning, which takes any address and reads none:
- * an integer may pass the end of memory, and a pointer may not. */
+/* The address `elements` further on. Null, for an operand that is left out, stays null. It counts in
+ * integers, since a plan may be given any address, and a pointer must not pass the end of memory. */
 CS_INLINE void *cs_skip(const void *data, convstep_dtype dtype, int64_t elements) {
   return data ? (void *)((uintptr_t)data + (uintptr_t)(elements * cs_element_bytes(dtype))) : NULL;
 }

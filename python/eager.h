@@ -28,7 +28,7 @@ PyObject *close_shortcut(const shortcut *s, PyObject *result);
 /* What makes a tensor on that device at once, or null. It takes sizes, strides and a dtype. */
 PyObject *allocator_for(DLDevice device);
 
-/* PyTorch's function. The allocator may be null. */
+/* As torch.empty_like, and quicker if there is an allocator. */
 PyObject *empty_like(const seen_tensor *x, PyObject *allocator);
 
 /* So that autograd refuses a saved copy that has been overwritten. `another` may be null. */

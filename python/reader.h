@@ -8,7 +8,8 @@
 
 #include "convstep.h"
 
-/* A tensor that has been exported, which takes long enough not to do it twice. */
+/* A tensor that has been exported, which takes long enough not to do it twice. All is borrowed for one call.
+ */
 typedef struct seen_tensor {
   PyObject *object;
   DLTensor view;

@@ -67,6 +67,7 @@ static const struct {
     /* Packed and contiguous along time, but too long or too few for bundles. */
     CASE(12, 9, 4000, .ragged = true, .slots = true, .bad_indices = true, .some_history = true,
          .x = TRANSPOSED),
+    CASE(1030, 1, 1600, .ragged = true, .no_state = true, .x = TRANSPOSED),
     CASE(1, 21, 300, .ragged = true, .x = TRANSPOSED),
 };
 
@@ -142,9 +143,10 @@ Test(conv1d, random_shapes_strides_and_options) {
 
 Test(conv1d, packed_rows_may_come_in_any_order) {
   static const int32_t offsets[] = {200, 400, -1, 0, 150, 150, 200};
-  for (int i = 0; i < 4; i++) {
-    trial t = conv1d_trial(&(conv1d_case){CS_COUNT(offsets) - 1, 8, 300, .ragged = true, .in_place = i % 2,
-                                          .x = i / 2 ? TRANSPOSED : DENSE});
+  for (int i = 0; i < 8; i++) {
+    const int longest = i / 4 ? 4000 : 300; /* which sizes x, and so decides for or against CUDA's bundles */
+    trial t = conv1d_trial(&(conv1d_case){CS_COUNT(offsets) - 1, 8, longest, .ragged = true,
+                                          .in_place = i % 2, .x = i / 2 % 2 ? TRANSPOSED : DENSE});
     cr_assert_geq(t.args.conv1d.x.shape[0], 400);
     memcpy(t.args.conv1d.token_offsets.data, offsets, sizeof offsets);
     check_everywhere(t, false, "out of order");

@@ -81,7 +81,7 @@ static int64_t cut_rows(const cs_device *device, cs_prompt_params *k) {
   k->searches = packed && !whole_rows;
   k->parts = cs_make_divisor(cs_ceil_div(p->tokens, 1 << k->part_shift));
   const int64_t parts = k->searches ? p->rows + (p->tokens >> k->part_shift) : p->rows * k->parts.value;
-  /* Blocks that run at the same time should touch neighbouring memory. */
+  /* A plan with more parts than an int holds is refused. */
   const int64_t along_a_channel = k->searches ? cs_min(parts, INT_MAX) : packed ? 1 : k->parts.value;
   k->adjacent_parts = cs_make_divisor(k->along_time ? along_a_channel : 1);
   return parts;
@@ -113,7 +113,8 @@ static const char *plan(const convstep_context *context, const cs_kernel *kernel
   if (!context->forced_kernel && cs_can_stream(p) && mean_length(p) < SHORTEST_PROMPT)
     return "the rows are short";
   cs_prompt_params k = choose_kernel(p);
-  /* A long row pays for its own start, and is then quicker alone. */
+  /* Bundles share the cost of a start, which a long row pays for and a lone one cannot share. Row by row is
+   * then quicker, unless y is x and time cannot be cut. */
   const bool bundles = k.along_time && k.usual && p->token_offsets.data && p->rows > 1 &&
                        (mean_length(p) < CS_BUNDLE_TOKENS || p->x.data == p->y.data);
   const int64_t parts = (bundles ? cut_bundles : cut_rows)(context->state, &k);

@@ -119,7 +119,7 @@ FORCE_INLINE void strip_to_modes(cs_modes to, const void *strip, convstep_dtype 
         UNROLL
         for (int column = 0; column < span; column++) {
           uint32_t *place = to.data + (row * span + column) * to.step + cell * CS_BLOCK_WORDS + word;
-          if (row + 1 < span) /* stores wait for their lines one by one, and prefetches side by side */
+          if (row + 1 < span) /* stores fetch their lines one at a time, whereas prefetches overlap */
             __builtin_prefetch(place + span * to.step);
           store(place,
                 word_channels == 2 ? pair_of(modes[0][column], modes[1][column]) : (words)modes[0][column]);
@@ -183,7 +183,7 @@ FORCE_INLINE void filter_to_modes(uint32_t *to, int64_t step, const uint32_t *ta
     UNROLL
     for (int column = 0; column < side + CS_HALO; column++, to += step) {
       store(to, channels == 2 ? pair_of(modes[0][column], modes[1][column]) : (words)modes[0][column]);
-      __builtin_prefetch(to + CS_BLOCK_WORDS);
+      __builtin_prefetch(to + CS_BLOCK_WORDS); /* for a later call's store */
       KEEP_STEPPING(to);
     }
   }
