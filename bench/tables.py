@@ -20,7 +20,7 @@ Table = Iterator[Sequence[str]]
 """Its first line is the heading."""
 
 CONV3D_SHAPE = "B,Cin,Cout,Tc,H,W"
-CPUS = {"xeon": "12 Xeon cores", "icelake": "2 Ice Lake cores"}
+CPUS = {"xeon": "12 Xeon cores", "zen1": "2 Zen 1 cores"}
 PATCHINGS = {"stock": "stock", "exact": "patched", "fast": "with fast math"}
 MODELS = {
     "wan21": "Wan 2.1, 81 x 720 x 1280",
@@ -240,7 +240,7 @@ def kernel_name(results: str) -> str:
 def cpu_kernels() -> Table:
     rows = [
         mean_of(rows_of(results, "conv3d quick")) | {"shape": kernel_name(results)}
-        for results in ("xeon_amx", "xeon_avx512bf16", "icelake_avx512", "icelake_avx2")
+        for results in ("xeon_amx", "xeon_avx512bf16", "xeon_avx512", "xeon_avx2", "zen1_avx2")
     ]
     _, *columns = beside_bare("oneDNN", 2).items()
     return by_row(rows, {"kernel": shape, **dict(columns), "fast ratio": ratio("fast", "bare")})
@@ -248,7 +248,7 @@ def cpu_kernels() -> Table:
 
 def cpu_decodes() -> Table:
     tasks = {"fp32": "fp32-decodes, resident", "bf16": "decodes, resident"}
-    runs = [("xeon_amx", "bf16"), *itertools.product(("icelake_avx512", "icelake_avx2"), tasks)]
+    runs = [("xeon_amx", "bf16"), *itertools.product(("xeon_avx512", "zen1_avx2"), tasks)]
     rows = [
         rows_of(f"{results}_decodes", tasks[dtype])[0] | {"shape": kernel_name(results), "type": dtype}
         for results, dtype in runs
