@@ -103,9 +103,12 @@ def block_forward(
 
 
 def upsample(upsample: Resampler, hidden_states: Tensor, causal: bool | None = None) -> Tensor:
-    factors = upsample.module.stride
-    y = layers.convolve(_timed(upsample.conv, causal), hidden_states, phases=prod(factors))[0]
-    y = resampling.spread(y, factors)
+    factors, conv = upsample.module.stride, _timed(upsample.conv, causal)
+    # Either the filters or their outputs are sorted by phase. On the CPU that copy counts: take the smaller.
+    if hidden_states.is_cpu and hidden_states[:, 0].numel() < 27 * hidden_states.shape[1]:
+        y = resampling.shuffle(layers.uncached(conv, hidden_states), factors, factors)
+    else:
+        y = resampling.spread(layers.convolve(conv, hidden_states, phases=prod(factors))[0], factors)
     if upsample.module.residual:
         shortcut = resampling.shuffle(hidden_states, factors, factors)
         y = resampling.add_repeated(y, shortcut, interleaved=False)
