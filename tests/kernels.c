@@ -82,8 +82,7 @@ static bool is_rounded_once(const sample *got, const sample *want) {
   for (int64_t i = 0; i < want->value_count; i++) {
     float rounded[1];
     cs_store(rounded, want->layout.y.dtype, 0, want->values[i]);
-    const bool is_left_alone = isnan(want->values[i]) && isnan(got->values[i]); /* as a token of no row is */
-    if (!is_left_alone && cs_load(rounded, want->layout.y.dtype, 0) != got->values[i])
+    if (cs_load(rounded, want->layout.y.dtype, 0) != got->values[i])
       return false;
   }
   return true;

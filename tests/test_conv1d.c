@@ -81,6 +81,7 @@ Test(conv1d, small_integers_are_exact) {
     conv1d_case c = cases[i].c;
     c.data = INTEGERS;
     c.no_activation = true;
+    c.bad_indices &= c.in_place; /* or tokens of no row would keep a new y's poison, which equals nothing */
     if (c.rows * c.channels < 1 << 20)
       check_everywhere(conv1d_trial(&c), true, cases[i].label);
   }
