@@ -28,4 +28,34 @@ static inline cs_device describe_card(card which) {
   return device;
 }
 
+/* A backend of one kernel on a described card, which keeps that kernel's latest plan. */
+typedef struct {
+  cs_kernel row; /* first, since record_kernels_plan finds the rest from it */
+  const cs_kernel *kernel, *rows[2];
+  cs_backend backend;
+  cs_device device;
+  convstep_context context;
+  cs_plan plan;
+} plan_recorder;
+
+static inline const char *record_kernels_plan(const convstep_context *context, const cs_kernel *row,
+                                              const cs_problem *problem, cs_plan *plan) {
+  plan_recorder *r = (plan_recorder *)row;
+  const char *reason = r->kernel->plan(context, r->kernel, problem, plan);
+  r->plan = *plan;
+  return reason;
+}
+
+/* Planning with this context goes through core, so the kernel sees the problem that a step would. */
+static inline const convstep_context *start_recording(plan_recorder *r, card which, const cs_kernel *kernel) {
+  *r = (plan_recorder){
+      .row = {.name = kernel->name, .operation = kernel->operation, .plan = record_kernels_plan},
+      .kernel = kernel,
+      .rows = {&r->row},
+      .backend = {.id = CONVSTEP_BACKEND_CUDA, .name = "recorded", .kernels = r->rows},
+      .device = describe_card(which),
+      .context = {.backend = &r->backend, .forced_variant = -1, .state = &r->device}};
+  return &r->context;
+}
+
 #endif

@@ -20,25 +20,13 @@ static convstep_conv3d_args args_for(conv3d_case c) {
   return args;
 }
 
-static cs_mma_plan latest;
-
-static const char *record_plan(const convstep_context *context, const cs_kernel *row,
-                               const cs_problem *problem, cs_plan *plan) {
-  const char *reason = cs_cuda_conv3d_mma.plan(context, row, problem, plan);
-  CS_LOAD_PLAN(plan, latest);
-  return reason;
-}
-
-/* Goes through core, so the planner sees the problem that a step would. */
 static cs_mma_plan plan_on(card which, convstep_conv3d_args args) {
-  static const cs_kernel row = {.name = "mma", .operation = CONVSTEP_CONV3D, .plan = record_plan};
-  static const cs_kernel *const rows[] = {&row, NULL};
-  static const cs_backend backend = {.id = CONVSTEP_BACKEND_CUDA, .name = "recorded", .kernels = rows};
-  cs_device device = describe_card(which);
-  const convstep_context context = {.backend = &backend, .forced_variant = -1, .state = &device};
+  plan_recorder recorder;
   convstep_plan plan = {.struct_size = sizeof plan};
-  must(convstep_conv3d_plan(&context, &args, &plan));
-  return latest;
+  must(convstep_conv3d_plan(start_recording(&recorder, which, &cs_cuda_conv3d_mma), &args, &plan));
+  cs_mma_plan own;
+  CS_LOAD_PLAN(&recorder.plan, own);
+  return own;
 }
 
 Test(mma_plan, the_rates_give_each_cards_published_peak) {

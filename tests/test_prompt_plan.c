@@ -5,24 +5,10 @@
 
 enum { CHANNELS = 8192 };
 
-static cs_prompt_params latest;
-
-static const char *record_plan(const convstep_context *context, const cs_kernel *row,
-                               const cs_problem *problem, cs_plan *plan) {
-  const char *reason = cs_cuda_conv1d_prompt.plan(context, row, problem, plan);
-  CS_LOAD_PLAN(plan, latest);
-  return reason;
-}
-
 typedef enum { TOKEN_MAJOR, ALONG_TIME, ALONG_TIME_IN_PLACE } prompt_form;
 
 /* Of packed rows, with that many tokens in all. */
 static cs_prompt_params plan_on(card which, int64_t rows, int64_t tokens, prompt_form form) {
-  static const cs_kernel row = {.name = "prompt", .operation = CONVSTEP_CONV1D, .plan = record_plan};
-  static const cs_kernel *const kernels[] = {&row, NULL};
-  static const cs_backend backend = {.id = CONVSTEP_BACKEND_CUDA, .name = "recorded", .kernels = kernels};
-  cs_device device = describe_card(which);
-  const convstep_context context = {.backend = &backend, .forced_variant = -1, .state = &device};
   convstep_conv1d_args a = {sizeof a, .x = nowhere(2, (int64_t[]){tokens, CHANNELS}),
                             .weight = nowhere(2, (int64_t[]){CHANNELS, 4}),
                             .token_offsets = nowhere(1, (int64_t[]){rows + 1})};
@@ -34,9 +20,12 @@ static cs_prompt_params plan_on(card which, int64_t rows, int64_t tokens, prompt
   a.y = a.x;
   if (form != ALONG_TIME_IN_PLACE)
     a.y.data = (void *)((uintptr_t)1 << 40);
+  plan_recorder recorder;
   convstep_plan plan = {.struct_size = sizeof plan};
-  must(convstep_conv1d_plan(&context, &a, &plan));
-  return latest;
+  must(convstep_conv1d_plan(start_recording(&recorder, which, &cs_cuda_conv1d_prompt), &a, &plan));
+  cs_prompt_params own;
+  CS_LOAD_PLAN(&recorder.plan, own);
+  return own;
 }
 
 Test(prompt_plan, even_one_short_prompt_has_work_for_every_sm_of_every_card) {
