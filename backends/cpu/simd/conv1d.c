@@ -1,5 +1,5 @@
-/* conv1d decoding on a span of channels. The common decode step has one fused loop, which takes a word's two
- * channels apart without moving either to another lane. Everything else goes column by column through small
+/* conv1d decoding on a span of channels. The common decode step has one fused loop, which takes the even
+ * and the odd channels as two vectors. Everything else goes column by column through small
  * arrays. Both go through convolve() and silu(), so they give the same bits. */
 #include "column.h"
 #include "decode_state.h"
@@ -95,7 +95,7 @@ static row_pointers pointers_of(const cs_conv1d *p, int64_t b, int64_t slot, int
 typedef struct {
   convstep_dtype dtype;
   bool interleaved, bypasses_caches;
-  int64_t from_step, to_step; /* between the state's three vectors */
+  int64_t from_step, to_step; /* between the state's three vectors; the first counts only if planar */
 } form;
 
 /* A round of the loop takes this many pairs of vectors. Under AVX2 two fill a cache line: stores that bypass
@@ -165,7 +165,7 @@ FORCE_INLINE void finish(uint16_t *y, round_sums sums, bool activates, form f) {
  * long for a processor to overlap enough of them. */
 FORCE_INLINE void decode_row(const cs_conv1d *p, const filter *filters, row_pointers row, row_pointers next,
                              int count, convstep_dtype dtype, bool interleaved, bool bypasses_caches) {
-  const form f = {dtype, interleaved, bypasses_caches, interleaved ? PAIR : p->state.inner,
+  const form f = {dtype, interleaved, bypasses_caches, p->state.inner,
                   interleaved ? PAIR : p->state_out.inner};
   const bool activates = p->silu;
   round_sums sums = advance(filters, row, next, 0, f);
