@@ -1,6 +1,8 @@
 """Every autoencoder of diffusers is accounted for, and those without fused coders are served too."""
 
 import inspect
+import sys
+import types
 
 import convstep
 import diffusers
@@ -27,7 +29,7 @@ UNET = {"block_out_channels": [8] * 4, "layers_per_block": 1, "norm_num_groups":
 OTHERS = {
     "AutoencoderKLMiniMaxH3": (H3 | {"clip_length": 5, "token_drop": 1}, (1, 3, 5, 8, 8)),
     "AutoencoderKLMiniMaxH3Image": (H3, (1, 3, 8, 8)),
-    "AutoencoderKLPH3Image": (H3, (1, 3, 1, 8, 8)),
+    "AutoencoderKLPImageOSS": (H3, (1, 3, 1, 8, 8)),
     "AutoencoderKLAllegro": (UNET, (1, 3, 4, 16, 16)),
     "AutoencoderKLMagvit": (UNET, (1, 3, 5, 16, 16)),
     "AutoencoderKLKVAEVideo": (
@@ -58,10 +60,11 @@ def test_every_class_with_a_3x3x3_convolution_is_known_and_served():
         with torch.device("meta"):
             vae = kind()
         if convs(vae):
-            found.add(name)
+            original = kind.__init__.__qualname__.partition(".")[0]  # a former name is a subclass of it
+            found.add(original)
             served = convstep.patch(vae).served
             assert convs(vae).keys() <= served.keys(), name
-            assert ({"encoder", "decoder"} <= served.keys()) == (name not in OTHERS), name
+            assert ({"encoder", "decoder"} <= served.keys()) == (original not in OTHERS), name
     assert found == {name for name, _ in MODELS.values()} | OTHERS.keys()
 
 
@@ -94,3 +97,50 @@ def test_every_convolution_of_the_others_runs_in_convstep(device, name):
     for got, want in zip(results, wanted, strict=True):
         assert error(got, want) < TOLERANCE
         assert got.is_contiguous() or not want.is_contiguous()
+
+
+@pytest.fixture
+def copy_of_h3(monkeypatch, request):
+    """Makes the convolution of a file that a later diffusers might have: MiniMax H3's, renamed and edited."""
+
+    def make(*edits):
+        text = inspect.getsource(autoencoders.autoencoder_kl_minimax_h3).replace("MiniMaxH3", "Later")
+        for old, new in edits:
+            assert old in text
+            text = text.replace(old, new)
+        source = types.ModuleType(f"{autoencoders.__name__}.{request.node.name}")
+        monkeypatch.setitem(sys.modules, source.__name__, source)
+        exec(text, vars(source))
+        return source.LaterVideoCausalConv3d(4, 8, 3, spatial_padding=1, temporal_padding=2).half()
+
+    return make
+
+
+def calls_when_patched(conv):
+    """Checks the patched result against stock's, too."""
+    x = latents()
+    want = conv(x)
+    convstep.patch(conv)
+    with counting() as calls:
+        assert error(conv(x), want) < TOLERANCE
+    return calls["3x3x3"]
+
+
+def test_a_copy_of_minimax_h3s_convolution_is_served_under_any_name(copy_of_h3):
+    assert calls_when_patched(copy_of_h3()) == 1
+
+
+def test_a_copy_that_pads_otherwise_runs_stock(copy_of_h3):
+    conv = copy_of_h3(('self.temporal_padding, 0), mode="constant"', '1, 1), mode="constant"'))
+    with pytest.warns(UserWarning, match="LaterVideoCausalConv3d: a trial forward differs"):
+        assert calls_when_patched(conv) == 0
+
+
+def test_a_copy_with_a_setting_that_no_trial_covers_runs_stock(copy_of_h3):
+    conv = copy_of_h3(
+        ("temporal_padding: int = 0,", 'temporal_padding: int = 0, history: str = "constant",'),
+        ("self.temporal_padding = temporal_padding", "self.temporal_padding, self.history = 2, history"),
+        ('self.temporal_padding, 0), mode="constant"', "self.temporal_padding, 0), mode=self.history"),
+    )
+    conv.history = "replicate"
+    assert calls_when_patched(conv) == 0

@@ -12,10 +12,11 @@ from torch import nn
 
 from . import autoencoders, comfy_ops, fused, guard, hooks, plain, subclass, trial, wan_copies
 from .descriptions import Family, Method, Rule
-from .families import FAMILIES, wan_comfyui
+from .families import FAMILIES, minimax_h3, wan_comfyui
 from .report import PatchReport
 
 _AUTOENCODERS = {(each.source, each.autoencoder): each for each in FAMILIES}
+_ROOTS = {(each.source, root): each for each in FAMILIES for root in each.roots}
 _RuleFinder = Callable[[nn.Module], Rule | None]
 
 
@@ -51,10 +52,9 @@ class _Walk:
             return
         self.seen.add(module)
         kind = _library_class(module)
-        for each in FAMILIES:
-            if kind.__module__ == each.source and kind.__name__ in each.roots:
-                passes = self._passes_trial(name, each.autoencoder, partial(trial.failure, each))
-                find_rule = partial(_rule_for, each) if passes else None
+        if family := _ROOTS.get((kind.__module__, kind.__name__)) or minimax_h3.family_of_copy(kind):
+            passes = self._passes_trial(name, family.autoencoder, partial(trial.failure, family))
+            find_rule = partial(_rule_for, family) if passes else None
         if (coder := wan_copies.coder_class(module)) is not None:
             passes = self._passes_trial(name, coder, partial(wan_copies.failure, coder))
             find_rule = wan_copies.rule_finder(module) if passes else None

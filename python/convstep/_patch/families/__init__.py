@@ -15,7 +15,5 @@ _ADAPTERS = [
     "cogvideox",
     "mochi",
     "minimax_h3",
-    "minimax_h3_image",
-    "p_h3_image",
 ]
 FAMILIES: list[Family] = [import_module(f".{name}", __name__).FAMILY for name in _ADAPTERS]
