@@ -99,48 +99,29 @@ def test_every_convolution_of_the_others_runs_in_convstep(device, name):
         assert got.is_contiguous() or not want.is_contiguous()
 
 
-@pytest.fixture
-def copy_of_h3(monkeypatch, request):
-    """Makes the convolution of a file that a later diffusers might have: MiniMax H3's, renamed and edited."""
-
-    def make(*edits):
-        text = inspect.getsource(autoencoders.autoencoder_kl_minimax_h3).replace("MiniMaxH3", "Later")
-        for old, new in edits:
-            assert old in text
-            text = text.replace(old, new)
-        source = types.ModuleType(f"{autoencoders.__name__}.{request.node.name}")
-        monkeypatch.setitem(sys.modules, source.__name__, source)
-        exec(text, vars(source))
-        return source.LaterVideoCausalConv3d(4, 8, 3, spatial_padding=1, temporal_padding=2).half()
-
-    return make
-
-
-def calls_when_patched(conv):
-    """Checks the patched result against stock's, too."""
-    x = latents()
+@pytest.mark.parametrize("frames", [1, 3])
+@pytest.mark.parametrize("mode", ["constant", "replicate", "reflect"])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        None,
+        ("self.temporal_padding, 0)", "0, self.temporal_padding)"),
+        ('mode="constant"', 'mode="replicate"'),
+        ('mode="constant"', 'mode="replicate" if hidden_states.shape[2] == 1 else "constant"'),
+        ("mode=self.spatial_padding_mode", "mode=self.padding_mode.replace('zeros', 'reflect')"),
+    ],
+    ids=["exact", "other end", "other history", "images differ", "other setting"],
+)
+def test_only_an_exact_copy_of_minimax_h3s_convolution_is_served(monkeypatch, edit, mode, frames):
+    """In a file that a later diffusers might have: MiniMax H3's, under other names."""
+    text = inspect.getsource(autoencoders.autoencoder_kl_minimax_h3).replace("MiniMaxH3", "Later")
+    later = types.ModuleType(f"{autoencoders.__name__}.later")
+    monkeypatch.setitem(sys.modules, later.__name__, later)
+    exec(text.replace(*edit) if edit else text, vars(later))
+    conv = later.LaterVideoCausalConv3d(4, 8, 3, 1, 1, 2, spatial_padding_mode=mode).half()
+    x = latents(shape=(1, 4, frames, 2, 3))
     want = conv(x)
-    convstep.patch(conv)
+    report = convstep.patch(conv)
     with counting() as calls:
         assert error(conv(x), want) < TOLERANCE
-    return calls["3x3x3"]
-
-
-def test_a_copy_of_minimax_h3s_convolution_is_served_under_any_name(copy_of_h3):
-    assert calls_when_patched(copy_of_h3()) == 1
-
-
-def test_a_copy_that_pads_otherwise_runs_stock(copy_of_h3):
-    conv = copy_of_h3(('self.temporal_padding, 0), mode="constant"', '1, 1), mode="constant"'))
-    with pytest.warns(UserWarning, match="LaterVideoCausalConv3d: a trial forward differs"):
-        assert calls_when_patched(conv) == 0
-
-
-def test_a_copy_with_a_setting_that_no_trial_covers_runs_stock(copy_of_h3):
-    conv = copy_of_h3(
-        ("temporal_padding: int = 0,", 'temporal_padding: int = 0, history: str = "constant",'),
-        ("self.temporal_padding = temporal_padding", "self.temporal_padding, self.history = 2, history"),
-        ('self.temporal_padding, 0), mode="constant"', "self.temporal_padding, 0), mode=self.history"),
-    )
-    conv.history = "replicate"
-    assert calls_when_patched(conv) == 0
+    assert (calls["3x3x3"], len(report.left)) == ((0, 1) if edit else (1, 0))

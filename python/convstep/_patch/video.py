@@ -16,15 +16,15 @@ from .families import FAMILIES, minimax_h3, wan_comfyui
 from .report import PatchReport
 
 _AUTOENCODERS = {(each.source, each.autoencoder): each for each in FAMILIES}
-_ROOTS = {(each.source, root): each for each in FAMILIES for root in each.roots}
 _RuleFinder = Callable[[nn.Module], Rule | None]
 
 
 def _library_class(module: nn.Module) -> type[Any]:
-    """The module's class, or for a user's subclass the one that it derives from."""
-    return next(
-        kind for kind in subclass.written_classes(module) if kind.__module__.startswith(guard.LIBRARIES)
+    """The module's class, or the one that a user's subclass derives from. For a copy, the original."""
+    kind = next(
+        each for each in subclass.written_classes(module) if each.__module__.startswith(guard.LIBRARIES)
     )
+    return minimax_h3.original_of(kind) or kind
 
 
 def _rule_for(family: Family, module: nn.Module) -> Rule | None:
@@ -52,9 +52,10 @@ class _Walk:
             return
         self.seen.add(module)
         kind = _library_class(module)
-        if family := _ROOTS.get((kind.__module__, kind.__name__)) or minimax_h3.family_of_copy(kind):
-            passes = self._passes_trial(name, family.autoencoder, partial(trial.failure, family))
-            find_rule = partial(_rule_for, family) if passes else None
+        for each in FAMILIES:
+            if kind.__module__ == each.source and kind.__name__ in each.roots:
+                passes = self._passes_trial(name, each.autoencoder, partial(trial.failure, each))
+                find_rule = partial(_rule_for, each) if passes else None
         if (coder := wan_copies.coder_class(module)) is not None:
             passes = self._passes_trial(name, coder, partial(wan_copies.failure, coder))
             find_rule = wan_copies.rule_finder(module) if passes else None

@@ -1,23 +1,17 @@
 """MiniMax H3 in diffusers. Its convolution calls F.conv3d itself, which the plain tier cannot see."""
 
+import sys
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
 
-from .. import describe, layers
+from .. import describe, guard, layers
 from ..descriptions import Conv, Family, Rule, Trial
-from ..trial import argument_names
 
+_LAYER = "MiniMaxH3VideoCausalConv3d"
 _PADDINGS = {"constant": "zeros", "replicate": "replicate", "reflect": "reflect"}
-_SETTINGS = {
-    "in_channels": 8,
-    "out_channels": 8,
-    "kernel_size": 3,
-    "stride": 1,
-    "spatial_padding": 1,
-    "temporal_padding": 2,
-    "spatial_padding_mode": "reflect",
-}
+_TINY = {"in_channels": 8, "out_channels": 8, "kernel_size": 3, "spatial_padding": 1, "temporal_padding": 2}
 
 
 def _conv(module: Any) -> Conv | None:
@@ -31,29 +25,28 @@ def _conv_forward(conv: Conv, hidden_states: Tensor) -> Tensor:
     return layers.uncached(conv, hidden_states)
 
 
-def _family(source: str, autoencoder: str, layer: str) -> Family:
-    return Family(
-        source=source,
-        autoencoder=autoencoder,
-        roots=(layer,),
-        rules={layer: Rule("a causal 3x3x3 convolution, with its padding", _conv, _conv_forward)},
-        trials=[Trial(_SETTINGS, {"forward": [(1, 8, 3, 3, 3)]}, model=layer)],
-    )
-
-
-def family_of_copy(kind: type[Any]) -> Family | None:
-    """diffusers copies this convolution into other autoencoders, under names that change between releases.
-
-    A library's class with just these settings is taken for a copy, and its trial shows whether it is one.
-    """
-    if not issubclass(kind, nn.Conv3d) or argument_names(kind.__init__) != list(_SETTINGS):
-        return None
-    # No autoencoder's methods are served, so the layer's full name stands for the family.
-    return _family(kind.__module__, f"{kind.__module__}.{kind.__name__}", kind.__name__)
-
-
-FAMILY = _family(
-    "diffusers.models.autoencoders.autoencoder_kl_minimax_h3",
-    "AutoencoderKLMiniMaxH3",
-    "MiniMaxH3VideoCausalConv3d",
+FAMILY = Family(
+    source="diffusers.models.autoencoders.autoencoder_kl_minimax_h3",
+    autoencoder="AutoencoderKLMiniMaxH3",
+    roots=(_LAYER,),
+    rules={_LAYER: Rule("a causal 3x3x3 convolution, with its padding", _conv, _conv_forward)},
+    trials=[
+        Trial(_TINY | {"spatial_padding_mode": mode}, {"forward": [(1, 8, frames, 3, 3)]}, model=_LAYER)
+        for mode in _PADDINGS
+        for frames in (1, 3)
+    ],
 )
+
+
+def original_of(kind: type[Any]) -> type[Any] | None:
+    """MiniMax H3's convolution, if this class has the same forward, instruction for instruction.
+
+    diffusers copies it into other autoencoders, under names that change between releases.
+    """
+    original = getattr(sys.modules.get(FAMILY.source), _LAYER, None)
+    if original is None or not issubclass(kind, nn.Conv3d):
+        return None
+    if not all(guard.is_original(each.forward, each) for each in (kind, original)):
+        return None
+    code = attrgetter("co_code", "co_consts", "co_names", "co_varnames")
+    return original if code(kind.forward.__code__) == code(original.forward.__code__) else None
