@@ -8,6 +8,7 @@ import convstep
 import diffusers
 import pytest
 import torch
+from convstep._patch import trial
 from diffusers.models import autoencoders
 from oracles import error
 from vaes import MODELS, TOLERANCE, convs, counting, latents
@@ -125,3 +126,15 @@ def test_only_an_exact_copy_of_minimax_h3s_convolution_is_served(monkeypatch, ed
     with counting() as calls:
         assert error(conv(x), want) < TOLERANCE
     assert (calls["3x3x3"], len(report.left)) == ((0, 1) if edit else (1, 0))
+
+
+def test_a_monkeypatched_layer_warns_once_and_its_trials_add_nothing(monkeypatch):
+    kind = autoencoders.autoencoder_kl_minimax_h3.MiniMaxH3VideoCausalConv3d
+    conv, stock = kind(4, 8, 3, 1, 1, 2).half(), kind.forward
+    monkeypatch.setattr(trial, "_passed", set())
+    monkeypatch.setattr(kind, "forward", lambda self, x: -stock(self, x))
+    convstep.patch(conv)  # a warning is an error here
+    with pytest.warns(UserWarning, match="has been changed") as caught:
+        results = [conv(latents()) for _ in range(2)]
+    assert len(caught) == 1
+    assert torch.equal(results[1], -stock(conv, latents()))

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from .tracing import runs_while_tracing
 
+TRIAL_ID = "trial"
+"""Of a trial's own models, which the user never sees and so gets no warnings of."""
 _warned: set[tuple[str, str]] = set()
 
 
@@ -31,7 +33,7 @@ class PatchReport:
 @runs_while_tracing
 def warn_once(patch_id: str, reason: str) -> bool:
     """The modules that were patched together share an id, and give each reason once between them."""
-    is_new = (patch_id, reason) not in _warned
+    is_new = patch_id != TRIAL_ID and (patch_id, reason) not in _warned
     if is_new:
         _warned.add((patch_id, reason))
         warnings.warn(f"convstep leaves a call on its stock path: {reason}", stacklevel=2)

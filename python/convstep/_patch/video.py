@@ -13,7 +13,7 @@ from torch import nn
 from . import autoencoders, comfy_ops, fused, guard, hooks, plain, subclass, trial, wan_copies
 from .descriptions import Family, Method, Rule
 from .families import FAMILIES, minimax_h3, wan_comfyui
-from .report import PatchReport
+from .report import TRIAL_ID, PatchReport
 
 _AUTOENCODERS = {(each.source, each.autoencoder): each for each in FAMILIES}
 _RuleFinder = Callable[[nn.Module], Rule | None]
@@ -129,7 +129,7 @@ class _Walk:
 
 def _trial_patch(subject: object, *methods: Method) -> Callable[[nn.Module], None]:
     """A trial patches its own models, with walks that take the subject to have passed."""
-    return lambda model: _Walk("exact", PatchReport(""), {subject: None}, methods).visit("", model)
+    return lambda model: _Walk("exact", PatchReport(""), {subject: None}, methods, TRIAL_ID).visit("", model)
 
 
 def has_convolutions(model: nn.Module) -> bool:
